@@ -1,0 +1,72 @@
+/* Every op described as data, so that a language binding marshals them all with one routine. */
+#ifndef QUAVER_OP_TABLE_H
+#define QUAVER_OP_TABLE_H
+
+#include "quaver/context.h"
+
+#define QV_MAX_OP_ARGUMENTS 16
+
+typedef enum qv_field_kind {
+    QV_FIELD_BOOL = 0,
+    QV_FIELD_I32,
+    QV_FIELD_I64,
+    QV_FIELD_U64,
+    QV_FIELD_F32,
+    QV_FIELD_F64,
+    QV_FIELD_ENUM,   /* an int that indexes `choices` */
+    QV_FIELD_INPUT,  /* const qv_tensor * */
+    QV_FIELD_OUTPUT, /* qv_tensor * */
+    QV_FIELD_OPTIONS /* a pointer to a struct of `type` */
+} qv_field_kind;
+
+typedef struct qv_struct_info qv_struct_info;
+
+typedef struct qv_field_info {
+    const char *name;
+    qv_field_kind kind;
+    size_t offset;
+    const char *const *choices; /* lower case and NULL-terminated, as "llm_int8" */
+    const qv_struct_info *type;
+} qv_field_info;
+
+struct qv_struct_info {
+    const char *name;
+    size_t size;
+    /* Fills a zeroed struct with its size and defaults. These may depend on the first field (an
+     * optimizer's method), which is kept if set beforehand. */
+    void (*fill_defaults)(void *value);
+    size_t field_count; /* `size` isn't listed */
+    const qv_field_info *fields;
+};
+
+typedef enum qv_argument_kind {
+    QV_ARGUMENT_INPUT = 0,   /* const qv_tensor * */
+    QV_ARGUMENT_OUTPUT,      /* qv_tensor * */
+    QV_ARGUMENT_INT8_WEIGHT, /* const qv_int8_weight * */
+    QV_ARGUMENT_OPTIONS,     /* a pointer to a struct of `type` */
+    QV_ARGUMENT_LIST         /* a pointer to a qv_list of structs of `type` */
+} qv_argument_kind;
+
+typedef struct qv_list {
+    const void *items;
+    size_t count;
+} qv_list;
+
+typedef struct qv_argument_info {
+    const char *name;
+    qv_argument_kind kind;
+    const qv_struct_info *type;
+} qv_argument_info;
+
+typedef struct qv_op_info {
+    const char *name; /* the function's, without "qv_" */
+    /* Calls the function with the arguments that follow its context; NULL for an absent one. */
+    qv_status (*call)(qv_context *context, void *const *arguments);
+    size_t argument_count;
+    const qv_argument_info *arguments;
+} qv_op_info;
+
+/* Op number `index`, or NULL past the last. The description is static. */
+QV_API const qv_op_info *qv_op(size_t index);
+
+#endif

@@ -1,0 +1,153 @@
+/* Optimizers with 8-bit or 32-bit state. One call steps a whole list of parameters. */
+#ifndef QUAVER_OPTIMIZER_H
+#define QUAVER_OPTIMIZER_H
+
+#include "quaver/blockwise.h"
+
+/* With t the step from 1, g the unscaled and clipped gradient, and the moments m (first),
+ * v (second) and s (slow). Coupled decay is g += weight_decay p beforehand; decoupled decay is
+ * p *= 1 - lr weight_decay beforehand, except in LAMB. */
+typedef enum qv_optimizer_method {
+    /* m, v: torch.optim.Adam, or AdamW with decoupled decay. */
+    QV_OPTIMIZER_ADAM = 0,
+    /* m, v: u = Adam's update at rate 1, plus weight_decay p if decoupled; p -= lr ratio u, with
+     * ratio = trust_coefficient min(|p|, max_weight_norm) / |u|. */
+    QV_OPTIMIZER_LAMB,
+    /* m = beta1 m + lr ratio (g + weight_decay p); p -= m, with coupled decay only and
+     * ratio = trust_coefficient min(|p|, max_weight_norm) / (|g| + weight_decay |p|). */
+    QV_OPTIMIZER_LARS,
+    /* p -= lr sign(beta1 m + (1 - beta1) g); then m = beta2 m + (1 - beta2) g. */
+    QV_OPTIMIZER_LION,
+    /* m, unless beta1 is 0: torch.optim.SGD with momentum beta1. */
+    QV_OPTIMIZER_SGD,
+    /* v, and m unless beta1 is 0: torch.optim.RMSprop with alpha beta2 and momentum beta1. */
+    QV_OPTIMIZER_RMSPROP,
+    /* v: torch.optim.Adagrad. */
+    QV_OPTIMIZER_ADAGRAD,
+    /* m, v, s = beta3 s + (1 - beta3) g: p -= lr (m / c1 + alpha s) / (sqrt(v) / c2 + eps). */
+    QV_OPTIMIZER_ADEMAMIX
+} qv_optimizer_method;
+
+/* For Adam and LAMB, with c1 = 1 - beta1^t and c2 = sqrt(1 - beta2^t). */
+typedef enum qv_bias_correction {
+    QV_BIAS_CORRECTION_MOMENTS = 0, /* the update is (m / c1) / (sqrt(v) / c2 + eps) */
+    QV_BIAS_CORRECTION_NONE,        /* it is m / (sqrt(v) + eps) */
+    QV_BIAS_CORRECTION_RATE         /* the same, and its rate is lr c2 / c1 */
+} qv_bias_correction;
+
+/* The hyperparameters of a group of parameters. A field that the method doesn't use must keep its
+ * value from qv_optimizer_defaults(method), or the step is refused. */
+typedef struct qv_optimizer_options {
+    size_t size;
+    qv_optimizer_method method;
+    double lr;
+    const qv_tensor *lr_tensor; /* replaces lr: one f32, on the parameters' device */
+    double beta1;
+    double beta2;
+    double beta3;
+    double eps;
+    double weight_decay;
+    bool decoupled_decay;
+    bool maximize;            /* negate the gradient */
+    bool skip_zeros;          /* an element whose gradient is 0 keeps its value and moments */
+    bool stochastic_rounding; /* for bf16 parameters; others round to nearest */
+    bool nesterov;            /* SGD */
+    qv_bias_correction bias_correction;
+    double dampening;           /* SGD */
+    double lr_decay;            /* Adagrad */
+    double initial_accumulator; /* Adagrad: added to v at step 1 */
+    double alpha;               /* AdEMAMix */
+    int64_t alpha_warmup;       /* AdEMAMix: steps over which alpha grows from 0; 0: none */
+    int64_t beta3_warmup;       /* AdEMAMix: steps over which 1 / ln(beta3) grows from beta1's */
+    double trust_coefficient;   /* LAMB, LARS; the ratio is 1 where |p| or its divisor is 0 */
+    double max_weight_norm;     /* LAMB, LARS; 0: no limit */
+    double max_trust_ratio;     /* LAMB, LARS; 0: no limit */
+    int32_t clip_percentile;    /* clip a tensor's gradient norm to this rank, from 0, among its
+                                 * last 100 (this one included); 100: don't */
+    int64_t block_size;         /* of 8-bit state: a power of two from 32 to 4096 */
+} qv_optimizer_options;
+
+/* Writes the defaults of options->method to the first options->size bytes. */
+QV_API qv_status qv_optimizer_fill_defaults(qv_optimizer_options *options);
+
+/* The usual values for `method`; Adam's are AdamW's. Set the fields that you need on top. */
+static inline qv_optimizer_options qv_optimizer_defaults(qv_optimizer_method method) {
+    qv_optimizer_options options;
+    options.size = sizeof options;
+    options.method = method;
+    (void)qv_optimizer_fill_defaults(&options); /* a step refuses an unknown method */
+    return options;
+}
+
+#define QV_NORM_HISTORY_LENGTH 100
+
+/* One parameter with its gradient and state; what the method doesn't use is NULL.
+ *
+ * A moment has the parameter's shape, and is f32 without scales, or u8 with scales f32 [blocks]:
+ * by the unsigned book for `second`, else by the signed one, where a scale carries the sign of its
+ * block's largest entry. An entry's moments have one dtype and start as zeros. They live with the
+ * parameter, or all in pinned memory, from which a GPU streams them. The rest lives with it. */
+typedef struct qv_optimizer_entry {
+    size_t size; /* also the distance between the entries of a list */
+    const qv_optimizer_options *options;
+    qv_tensor *param;      /* float */
+    const qv_tensor *grad; /* like param; NULL: the entry is skipped */
+    qv_tensor *step;       /* one i32: the steps taken */
+    qv_tensor *first;
+    qv_tensor *first_scales;
+    qv_tensor *second;
+    qv_tensor *second_scales;
+    qv_tensor *slow;
+    qv_tensor *slow_scales;
+    qv_tensor *trust; /* LAMB, LARS, optional: f32 [3] gets the limited |p|, divisor, ratio */
+    qv_tensor
+        *norm_history; /* with clip_percentile: f32 [100] of squared norms, step t at t % 100 */
+    uint64_t seed;     /* of stochastic rounding: give each entry its own */
+} qv_optimizer_entry;
+
+typedef struct qv_optimizer_state_options {
+    size_t size;
+    int32_t bits;          /* 8 or 32 */
+    int64_t min_8bit_size; /* smaller parameters get 32-bit state anyway */
+    bool offload;          /* keep a GPU parameter's moments in pinned host memory */
+} qv_optimizer_state_options;
+
+static inline qv_optimizer_state_options qv_optimizer_state_defaults(void) {
+    qv_optimizer_state_options options = {sizeof options, 8, 4096, false};
+    return options;
+}
+
+/* Makes the fresh state of an entry whose size, options and param are set and whose state is NULL.
+ */
+QV_API qv_status qv_optimizer_state_create(qv_context *context,
+                                           const qv_optimizer_state_options *options,
+                                           qv_optimizer_entry *entry);
+
+/* Destroys an entry's state tensors, not its param or grad, and sets them to NULL. */
+QV_API void qv_optimizer_state_destroy(qv_optimizer_entry *entry);
+
+/* What applies to a whole step. The tensors are optional, one f32 each, with the parameters. */
+typedef struct qv_step_options {
+    size_t size;
+    double max_grad_norm;        /* gradients are multiplied by min(1, this / (norm + 1e-6)), the
+                                  * norm being over all of them, before percentile clipping; 0: off */
+    const qv_tensor *loss_scale; /* gradients are divided by it first */
+    qv_tensor *overflow;         /* if not 0, the step changes no parameter, state or step count */
+    bool detect_overflow;        /* first set `overflow` to whether any gradient is NaN or Inf */
+    qv_tensor *grad_norm;        /* gets the norm over all gradients, unscaled, before clipping */
+    int64_t chunk_size;          /* values of pinned state on the GPU at a time, rounded up to whole
+                                  * blocks; changes no bit of the result */
+} qv_step_options;
+
+static inline qv_step_options qv_step_defaults(void) {
+    qv_step_options options = {sizeof options, 0.0, NULL, NULL, false, NULL, INT64_C(1) << 24};
+    return options;
+}
+
+/* Steps every entry that has a gradient; all live on one device, and no two share a parameter.
+ * Gradients aren't changed. An element whose unscaled gradient, or its square, isn't finite keeps
+ * its value and moments, and adds nothing to a gradient's or an update's norm. */
+QV_API qv_status qv_optimizer_step(qv_context *context, const qv_optimizer_entry *entries,
+                                   size_t count, const qv_step_options *options);
+
+#endif

@@ -1,0 +1,78 @@
+/* The one interface between core and a back end. */
+#ifndef QV_BACKEND_BACKEND_H
+#define QV_BACKEND_BACKEND_H
+
+#include "backend/call.h"
+#include "backend/op_args.h"
+
+/* X(op, its argument struct). Each op runs in both passes of a call: see call.h. */
+#define QV_BACKEND_OPS(X)                                                                          \
+    X(copy, qv_copy_args)                                                                          \
+    X(activate, qv_activate_args)                                                                  \
+    X(activate_backward, qv_activate_backward_args)                                                \
+    X(sum_columns, qv_sum_columns_args)                                                            \
+    X(dense, qv_dense_args)                                                                        \
+    X(dense_backward_input, qv_dense_backward_input_args)                                          \
+    X(dense_backward_weight, qv_dense_backward_weight_args)                                        \
+    X(int8_linear, qv_int8_linear_args)                                                            \
+    X(int8_backward_input, qv_int8_backward_input_args)                                            \
+    X(int8_backward_weight, qv_int8_backward_weight_args)                                          \
+    X(int8_quantize_rows, qv_int8_quantize_args)                                                   \
+    X(int8_quantize_columns, qv_int8_quantize_args)                                                \
+    X(int8_dequantize_rows, qv_int8_dequantize_rows_args)                                          \
+    X(int8_matmul, qv_int8_matmul_args)                                                            \
+    X(int8_dequantize_product, qv_int8_dequantize_product_args)                                    \
+    X(int8_transform, qv_int8_transform_args)                                                      \
+    X(extract_columns, qv_extract_columns_args)                                                    \
+    X(embedding, qv_embedding_args)                                                                \
+    X(embedding_backward, qv_embedding_args)                                                       \
+    X(cross_entropy, qv_cross_entropy_args)                                                        \
+    X(blockwise_quantize, qv_blockwise_quantize_args)                                              \
+    X(blockwise_dequantize, qv_blockwise_dequantize_args)                                          \
+    X(finite_mean, qv_finite_mean_args)                                                            \
+    X(optimizer_step, qv_optimizer_step_args)
+
+typedef struct qv_session_info {
+    void *session;
+    const char *description; /* the CPU tier or the GPU's name; lives as long as the session */
+    int32_t threads;         /* CPU: how many the process may use */
+    int32_t cuda_arch;
+} qv_session_info;
+
+/* What only a back end with memory of its own needs. None of these is called while sizing. */
+typedef struct qv_device_runtime {
+    /* Around all other calls: makes the session's device current, and restores the previous one. */
+    qv_status (*enter)(qv_call *call, int *previous);
+    void (*leave)(qv_call *call, int previous);
+    /* 256-byte aligned device memory in the order of the call's stream, or pinned memory. */
+    qv_status (*allocate)(qv_call *call, size_t bytes, qv_device_kind kind, void **memory);
+    /* Needs neither a session nor `enter`, as a tensor may outlive its context. */
+    void (*release)(void *memory, qv_device device, void *stream);
+    /* Both in stream order. A transfer goes between any two kinds of memory. */
+    qv_status (*zero)(qv_call *call, void *memory, size_t bytes);
+    qv_status (*transfer)(qv_call *call, const void *source, void *destination, size_t bytes);
+    qv_status (*synchronize)(qv_call *call);
+} qv_device_runtime;
+
+typedef struct qv_backend {
+    const char *version; /* core refuses a back end from another build */
+    /* Makes a context's session; only `message` of `call` is set up. Core has applied the
+     * environment's caps to `options`. */
+    qv_status (*open)(qv_call *call, const qv_context_options *options, qv_session_info *info);
+    void (*close)(void *session);
+    const qv_device_runtime *runtime; /* NULL for the CPU */
+#define QV_DECLARE_OP(name, args_type) qv_status (*name)(qv_call * call, const args_type *args);
+    QV_BACKEND_OPS(QV_DECLARE_OP)
+#undef QV_DECLARE_OP
+} qv_backend;
+
+/* Linked in, with the list behind qv_cpu_tier(). */
+const qv_backend *qv_cpu_backend(void);
+const char *qv_cpu_tier_at(int32_t index, bool *runnable);
+
+/* The one export of the CUDA back end, which core opens on first use from its own folder. */
+#define QV_CUDA_LIBRARY "libquaver_cuda.so"
+#define QV_CUDA_ENTRY_POINT "qv_cuda_backend"
+QV_API const qv_backend *qv_cuda_backend(void);
+
+#endif
