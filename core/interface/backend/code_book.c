@@ -1,0 +1,67 @@
+/* Builds the dynamic code books and their encoder tables. Each back end compiles this file. */
+#include "backend/code_book.h"
+
+#include <pthread.h>
+
+enum { DECADES = 7 };
+
+static qv_book_tables books[2];
+static pthread_once_t books_once = PTHREAD_ONCE_INIT;
+
+/* Edge j of `steps` equal steps from 0.1 to 1, counted from the nearer end as torch.linspace does:
+ * the books must match bitsandbytes' to the bit. */
+static float step_edge(int j, int steps) {
+    const float width = (1.0f - 0.1f) / (float)steps;
+    return j < (steps + 1) / 2 ? fmaf((float)j, width, 0.1f)
+                               : fmaf((float)(j - steps), width, 1.0f);
+}
+
+/* Writes 0, the centres of each decade's steps, and 1; returns how many levels that makes. */
+static int fill_levels(float *levels, int first_decade_steps) {
+    static const float decades[DECADES] = {1e-6f, 1e-5f, 1e-4f, 1e-3f, 1e-2f, 1e-1f, 1.0f};
+    int count = 0;
+    levels[count++] = 0.0f;
+    for (int decade = 0; decade < DECADES; decade++) {
+        const int steps = first_decade_steps << decade;
+        for (int j = 0; j < steps; j++) {
+            const float centre = (step_edge(j, steps) + step_edge(j + 1, steps)) / 2.0f;
+            levels[count++] = decades[decade] * centre;
+        }
+    }
+    levels[count++] = 1.0f;
+    return count;
+}
+
+/* The bits of the largest float that is no nearer to levels[1] than to levels[0]. */
+static uint32_t midpoint_bits(const float *levels) {
+    const double exact = ((double)levels[0] + (double)levels[1]) / 2.0;
+    const float rounded = (float)exact;
+    return qv_book_float_bits(rounded) - ((double)rounded > exact);
+}
+
+static void fill_bins(uint32_t *bins, const float *levels, int level_count) {
+    int level = 0;
+    for (uint32_t bin = QV_FIRST_BIN; bin <= QV_LAST_BIN; bin++) {
+        uint32_t word = (uint32_t)level << 16;
+        if (level + 1 < level_count && midpoint_bits(levels + level) >> 16 == bin) {
+            word += 0xFFFFu - (midpoint_bits(levels + level) & 0xFFFFu);
+            level++;
+        }
+        bins[bin - QV_FIRST_BIN] = word;
+    }
+}
+
+static void build_books(void) {
+    qv_book_tables *book = &books[QV_CODE_BOOK_UNSIGNED];
+    fill_bins(book->bins, book->values, fill_levels(book->values, 2));
+
+    book = &books[QV_CODE_BOOK_SIGNED];
+    float *levels = book->values + QV_SIGNED_ZERO_CODE;
+    fill_bins(book->bins, levels, fill_levels(levels, 1));
+    for (int level = 1; level <= QV_SIGNED_ZERO_CODE; level++) levels[-level] = -levels[level];
+}
+
+const qv_book_tables *qv_dynamic_book(qv_code_book book) {
+    (void)pthread_once(&books_once, build_books);
+    return &books[book];
+}
