@@ -1,1 +1,55 @@
 cuda_backend = []
+nvcc = find_program('nvcc', required: get_option('cuda'))
+if not nvcc.found()
+  summary('CUDA back end', get_option('cuda').disabled() ? 'disabled' : 'not built: no nvcc on PATH')
+  subdir_done()
+endif
+
+# The nvcc on PATH may be a wrapper or a link, so ask it where its toolkit is.
+nvcc_plan = run_command(nvcc, '--dryrun', '-c', 'probe.cu', check: true).stderr()
+toolkit_include = nvcc_plan.split('INCLUDES="-I')[1].split('"')[0]
+toolkit = toolkit_include / '..'
+cudart = cc.find_library('cudart_static', dirs: [toolkit / 'lib', toolkit / 'lib64'], static: true)
+
+nvcc_arguments = [
+  '-std=c++17',
+  '-O3',
+  '--compress-mode=size',
+  '-Xcompiler=-fPIC,-fvisibility=hidden,-fno-exceptions,-fno-threadsafe-statics',
+  '-I' + meson.current_source_dir(),
+  '-I' + meson.project_source_root() / 'core/include',
+  '-I' + meson.project_source_root() / 'core/interface',
+]
+foreach target : get_option('cuda_targets')
+  nvcc_arguments += '-gencode=arch=compute_@0@,code=@1@'.format(target.split('_')[1], target)
+endforeach
+
+kernel_names = [
+  'probe',
+]
+kernel_objects = []
+foreach name : kernel_names
+  kernel_objects += custom_target(
+    input: 'kernels' / name + '.cu',
+    output: name.underscorify() + '.o',
+    depfile: name.underscorify() + '.d',
+    command: [nvcc, nvcc_arguments, '-MD', '-MF', '@DEPFILE@', '-c', '@INPUT@', '-o', '@OUTPUT@'],
+  )
+endforeach
+
+cuda_backend = [
+  shared_library(
+    'quaver_cuda',
+    'backend.c',
+    'runtime.c',
+    kernel_objects,
+    include_directories: backend_include,
+    c_args: ['-isystem', toolkit_include],
+    dependencies: [cudart, libm, threads, dependency('dl'), cc.find_library('rt', required: false)],
+    link_args: ['-Wl,--exclude-libs,ALL'],
+    gnu_symbol_visibility: 'hidden',
+    install: true,
+    install_dir: library_dir,
+  ),
+]
+summary('CUDA back end', ' '.join(get_option('cuda_targets')))

@@ -1,0 +1,67 @@
+// Launching kernels, with Hopper's overlap of one kernel's start with the previous one's end.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "kernels/common/sizes.h"
+#include "kernels/gpu.h"
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xffffffffu;
+
+struct Launch {
+    dim3 grid;
+    int threads;
+    size_t shared_bytes = 0;
+    // The kernel may start early. It must call wait_for_previous_kernel() before it touches memory.
+    bool overlaps = false;
+    int cluster = 1;
+};
+
+template <class... Parameters, class... Arguments>
+cudaError_t launch(const qv_gpu *gpu, const Launch &shape, void (*kernel)(Parameters...),
+                   const Arguments &...arguments) {
+    if (shape.shared_bytes > 32 * 1024) { // the default limit is 48 KiB, static arrays included
+        const cudaError_t error = cudaFuncSetAttribute(
+            kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(shape.shared_bytes));
+        if (error != cudaSuccess) return error;
+    }
+    cudaLaunchAttribute attributes[2];
+    cudaLaunchConfig_t config{shape.grid,  dim3(shape.threads), shape.shared_bytes,
+                              gpu->stream, attributes,          0};
+    if (shape.overlaps && gpu->arch >= 90) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (shape.cluster > 1) {
+        attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+        attributes[config.numAttrs++].val.clusterDim = {unsigned(shape.cluster), 1, 1};
+    }
+    return cudaLaunchKernelEx(&config, kernel, arguments...);
+}
+
+// A grid for a kernel that strides over `blocks` pieces of work.
+inline unsigned strided_grid(int64_t blocks) {
+    return unsigned(min64(max64(blocks, 1), 1 << 22));
+}
+
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// This thread's first item and stride in a one-dimensional grid.
+__device__ __forceinline__ int64_t grid_thread() {
+    return int64_t(blockIdx.x) * blockDim.x + threadIdx.x;
+}
+
+__device__ __forceinline__ int64_t grid_threads() {
+    return int64_t(gridDim.x) * blockDim.x;
+}

@@ -1,0 +1,38 @@
+/* A context's state on its GPU, and turning CUDA's errors into statuses. */
+#ifndef QV_CUDA_SESSION_H
+#define QV_CUDA_SESSION_H
+
+#include "backend/backend.h"
+#include "kernels/common/sizes.h"
+#include "kernels/gpu.h"
+
+#define QV_MAX_GPUS 64
+
+typedef struct qv_cuda_session {
+    qv_gpu gpu; /* without the stream, which is the call's */
+    char description[320];
+} qv_cuda_session;
+
+static inline qv_gpu qv_cuda_gpu(const qv_call *call) {
+    qv_gpu gpu = ((const qv_cuda_session *)call->session)->gpu;
+    gpu.stream = (cudaStream_t)call->stream;
+    return gpu;
+}
+
+/* QV_OK, or a failure whose message starts with `action`. */
+qv_status qv_cuda_check(qv_call *call, cudaError_t error, const char *action);
+
+#define QV_CUDA_TRY(call, expression) QV_TRY(qv_cuda_check(call, expression, #expression))
+
+/* Calls launcher(gpu, ...), except in the sizing pass. */
+#define QV_LAUNCH(call, launcher, ...)                                                             \
+    do {                                                                                           \
+        if (!(call)->sizing) {                                                                     \
+            const qv_gpu launch_gpu = qv_cuda_gpu(call);                                           \
+            QV_TRY(qv_cuda_check(call, launcher(&launch_gpu, __VA_ARGS__), #launcher));            \
+        }                                                                                          \
+    } while (0)
+
+extern const qv_device_runtime qv_cuda_runtime;
+
+#endif
