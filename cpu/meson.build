@@ -1,0 +1,120 @@
+cpu_sources = files(
+  '../core/interface/backend/code_book.c',
+  'backend.c',
+  'runtime/features.c',
+  'runtime/parallel.c',
+  'runtime/pool.c',
+  'runtime/processors.c',
+  'runtime/tiers.c',
+)
+
+# Built once for each vector instruction set; kernels/kernels.h lists them.
+vector_families = files(
+  'kernels/rows.c',
+)
+
+# Built for every tier.
+tier_sources = files('kernels/table.c')
+
+cpu_include = [backend_include, include_directories('.')]
+cpu_family = host_machine.cpu_family()
+have_simde = cc.has_header('simde/x86/sse4.1.h', required: get_option('simde'))
+emulate_tiers = get_option('emulate_tiers')
+assert(have_simde or not emulate_tiers, 'emulate_tiers needs SIMDe')
+
+# A tier has `vectors` of its own, or takes its `base` tier's and improves the int8 product.
+# `needs` are compiler flags, which an `emulated` tier does without.
+tiers = {'scalar': {'vectors': ['-DQV_LANES=1'], 'needs': []}}
+if have_simde
+  tiers += {
+    'simd128': {
+      'vectors': ['-DQV_LANES=4', '-DQV_SIMD_128'],
+      'needs': cpu_family == 'x86_64' ? ['-msse4.1'] : [],
+    },
+  }
+endif
+if cpu_family == 'x86_64'
+  avx2 = ['-mavx2', '-mfma', '-mf16c']
+  avx512 = avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']
+  tiers += {
+    'avx2': {'vectors': ['-DQV_LANES=8', '-DQV_SIMD_AVX2'], 'needs': avx2},
+    'avx_vnni': {
+      'base': 'avx2',
+      'int8': ['-DQV_INT8_VNNI'],
+      'needs': avx2 + ['-mavxvnni'],
+      'emulated': emulate_tiers,
+    },
+    'avx512': {
+      'vectors': ['-DQV_LANES=16'] + (emulate_tiers ? [] : ['-DQV_SIMD_AVX512']),
+      'needs': avx512,
+      'emulated': emulate_tiers,
+    },
+    'avx512_vnni': {
+      'base': 'avx512',
+      'int8': ['-DQV_INT8_VNNI'],
+      'needs': avx512 + ['-mavx512vnni'],
+      'emulated': emulate_tiers,
+    },
+    'amx': {
+      'base': 'avx512',
+      'int8': ['-DQV_INT8_VNNI', '-DQV_INT8_AMX'],
+      'needs': avx512 + ['-mavx512vnni', '-mamx-tile', '-mamx-int8'],
+      'emulated': emulate_tiers,
+    },
+  }
+elif cpu_family == 'aarch64'
+  tiers += {
+    'neon': {'vectors': ['-DQV_LANES=4', '-DQV_SIMD_NEON'], 'needs': []},
+    'neon_dotprod': {
+      'base': 'neon',
+      'int8': ['-DQV_INT8_DOTPROD'],
+      'needs': ['-march=armv8.2-a+dotprod'],
+    },
+    'neon_i8mm': {
+      'base': 'neon',
+      'int8': ['-DQV_INT8_DOTPROD', '-DQV_INT8_I8MM'],
+      'needs': ['-march=armv8.2-a+dotprod+i8mm'],
+    },
+  }
+endif
+
+built_tiers = configuration_data({'QV_KERNELS_SIMD128': 'NULL'})
+built_tiers.set10('QV_EMULATE_TIERS', emulate_tiers)
+tier_libraries = []
+foreach name, tier : tiers
+  base = tier.get('base', name)
+  flags = tier.get('emulated', false) ? avx2 + ['-DQV_EMULATED', '-Wno-psabi'] : tier['needs']
+  supported = flags.length() == 0 or cc.has_multi_arguments(flags)
+  built_tiers.set('QV_KERNELS_' + name.to_upper(), supported ? '&qv_cpu_kernels_' + name : 'NULL')
+  if supported
+    tier_libraries += static_library(
+      'tier_' + name,
+      tier_sources + (base == name ? vector_families : []),
+      c_args: [
+        flags,
+        tiers[base]['vectors'],
+        tier.get('int8', []),
+        '-DQV_TIER=' + name,
+        '-DQV_VECTOR_TIER=' + base,
+        '-fno-math-errno',
+      ],
+      include_directories: cpu_include,
+      gnu_symbol_visibility: 'hidden',
+      pic: true,
+    )
+  else
+    message('This compiler cannot build the CPU tier ' + name)
+  endif
+endforeach
+configure_file(output: 'built_tiers.h', configuration: built_tiers)
+
+cpu_backend = static_library(
+  'cpu_backend',
+  cpu_sources,
+  c_args: '-D_GNU_SOURCE',
+  link_whole: tier_libraries,
+  dependencies: [libm, threads],
+  include_directories: cpu_include,
+  gnu_symbol_visibility: 'hidden',
+  pic: true,
+)

@@ -20,7 +20,7 @@ nvcc_arguments = [
   '-I' + meson.project_source_root() / 'core/include',
   '-I' + meson.project_source_root() / 'core/interface',
 ]
-foreach target : get_option('cuda_targets')
+foreach target : get_option('gpu_targets')
   nvcc_arguments += '-gencode=arch=compute_@0@,code=@1@'.format(target.split('_')[1], target)
 endforeach
 
@@ -52,4 +52,4 @@ cuda_backend = [
     install_dir: library_dir,
   ),
 ]
-summary('CUDA back end', ' '.join(get_option('cuda_targets')))
+summary('CUDA back end', ' '.join(get_option('gpu_targets')))

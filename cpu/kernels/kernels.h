@@ -1,0 +1,20 @@
+/* The kernel table: one entry a family, filled for each tier by table.c. */
+#ifndef QV_CPU_KERNELS_KERNELS_H
+#define QV_CPU_KERNELS_KERNELS_H
+
+/* X(member, struct tag), for the families built once a vector instruction set. The family's header
+ * defines the struct, and its source `const struct tag QV_TIERED(tag)`. */
+#define QV_VECTOR_FAMILIES(X) X(rows, qv_row_kernels)
+
+typedef struct qv_cpu_kernels {
+#define QV_DECLARE_FAMILY(member, tag) const struct tag *member;
+    QV_VECTOR_FAMILIES(QV_DECLARE_FAMILY)
+#undef QV_DECLARE_FAMILY
+} qv_cpu_kernels;
+
+/* A name's version for the tier being compiled: qv_row_kernels_avx2, say. */
+#define QV_TIERED(name) QV_WITH_SUFFIX(name, QV_TIER)
+#define QV_WITH_SUFFIX(name, suffix) QV_PASTE_SUFFIX(name, suffix)
+#define QV_PASTE_SUFFIX(name, suffix) name##_##suffix
+
+#endif

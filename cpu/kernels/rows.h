@@ -1,0 +1,18 @@
+/* Element-wise kernels over one contiguous run of values. */
+#ifndef QV_CPU_KERNELS_ROWS_H
+#define QV_CPU_KERNELS_ROWS_H
+
+#include "quaver/tensor.h"
+
+typedef struct qv_row_kernels {
+    /* Between float dtypes, at any alignment. */
+    void (*convert)(qv_dtype source_dtype, const void *source, int64_t count,
+                    qv_dtype destination_dtype, void *destination);
+    /* sums += values */
+    void (*accumulate)(qv_dtype dtype, const void *values, int64_t count, float *sums);
+    /* values = integers (i8 or i32) * factor, which may be in place. */
+    void (*scale_integers)(qv_dtype integer_dtype, const void *integers, int64_t count,
+                           float factor, qv_dtype dtype, void *values);
+} qv_row_kernels;
+
+#endif

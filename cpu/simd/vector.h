@@ -1,0 +1,121 @@
+/* The vocabulary that kernels are written in: vectors of QV_LANES 32-bit lanes.
+ *
+ * vf (float), vi (int32) and vu (uint32) are compiler vectors: + - * / & | ^ ~ << >> work on them,
+ * also with a scalar operand, and v[lane] reads a lane. A comparison gives a vi mask, -1 or 0 in
+ * each lane. A cast between the three keeps the bits. Pointers need no alignment.
+ *
+ * One header an instruction set supplies the primitives; portable.h says what each one does.
+ */
+#ifndef QV_CPU_SIMD_VECTOR_H
+#define QV_CPU_SIMD_VECTOR_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define QV_INLINE static inline __attribute__((always_inline))
+#define QV_UNROLL _Pragma("GCC unroll 32")
+
+typedef float vf __attribute__((vector_size(4 * QV_LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * QV_LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * QV_LANES)));
+
+QV_INLINE vi vi_splat(int32_t value) {
+    return value - (vi){0};
+}
+QV_INLINE vf vf_splat(float value) {
+    return value - (vf){0};
+}
+
+QV_INLINE vi vi_load(const void *source) {
+    vi v;
+    memcpy(&v, source, sizeof v);
+    return v;
+}
+
+QV_INLINE void vi_store(void *destination, vi v) {
+    memcpy(destination, &v, sizeof v);
+}
+QV_INLINE vf vf_load(const void *source) {
+    return (vf)vi_load(source);
+}
+QV_INLINE void vf_store(void *destination, vf v) {
+    vi_store(destination, (vi)v);
+}
+QV_INLINE vf vf_from_int(vi v) {
+    return __builtin_convertvector(v, vf);
+}
+QV_INLINE vi vi_truncate(vf v) {
+    return __builtin_convertvector(v, vi);
+}
+QV_INLINE vf vf_abs(vf v) {
+    return (vf)((vi)v & INT32_MAX);
+}
+QV_INLINE vi vi_select(vi mask, vi yes, vi no) {
+    return (mask & yes) | (~mask & no);
+}
+QV_INLINE vf vf_select(vi mask, vf yes, vf no) {
+    return (vf)vi_select(mask, (vi)yes, (vi)no);
+}
+QV_INLINE vf vf_keep(vi mask, vf v) {
+    return (vf)(mask & (vi)v);
+}
+QV_INLINE vi vf_is_finite(vf v) {
+    return (vi)vf_abs(v) < 0x7f800000;
+}
+
+/* 0, 1, 2, ... */
+QV_INLINE vi vi_lane_numbers(void) {
+    static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return vi_load(numbers);
+}
+
+#if defined(QV_SIMD_AVX512)
+#include "simd/avx512.h"
+#elif defined(QV_SIMD_AVX2)
+#include "simd/avx2.h"
+#elif defined(QV_SIMD_NEON)
+#include "simd/neon.h"
+#elif defined(QV_SIMD_128)
+#include "simd/simd128.h"
+#else
+#include "simd/portable.h"
+#endif
+
+QV_INLINE vf vf_gather(const float *table, vi indices) {
+    return (vf)vi_gather(table, indices);
+}
+QV_INLINE bool vi_any(vi mask) {
+    return vi_mask_bits(mask) != 0;
+}
+
+/* Reductions over the lanes, in a fixed order. Integer sums wrap. */
+QV_INLINE float vf_sum_lanes(vf v) {
+    QV_UNROLL
+    for (int distance = QV_LANES / 2; distance > 0; distance /= 2)
+        v += (vf)vi_fold_lanes((vi)v, distance);
+    return v[0];
+}
+
+QV_INLINE int32_t vi_sum_lanes(vi v) {
+    QV_UNROLL
+    for (int distance = QV_LANES / 2; distance > 0; distance /= 2)
+        v = (vi)((vu)v + (vu)vi_fold_lanes(v, distance));
+    return v[0];
+}
+
+QV_INLINE float vf_max_lanes(vf v) {
+    QV_UNROLL
+    for (int distance = QV_LANES / 2; distance > 0; distance /= 2)
+        v = vf_max(v, (vf)vi_fold_lanes((vi)v, distance));
+    return v[0];
+}
+
+QV_INLINE int32_t vi_max_lanes(vi v) {
+    QV_UNROLL
+    for (int distance = QV_LANES / 2; distance > 0; distance /= 2)
+        v = vi_max(v, vi_fold_lanes(v, distance));
+    return v[0];
+}
+
+#endif
