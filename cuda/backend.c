@@ -48,6 +48,7 @@ static qv_status start_session(qv_call *call, int arch_cap, qv_cuda_session *ses
 }
 
 static void close_session(void *session) {
+    qv_side_streams_close(&((qv_cuda_session *)session)->side_streams);
     free(session);
 }
 

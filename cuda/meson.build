@@ -25,6 +25,9 @@ foreach target : get_option('gpu_targets')
 endforeach
 
 kernel_names = [
+  'blockwise',
+  'optimizer/prepare',
+  'optimizer/update',
   'probe',
 ]
 kernel_objects = []
@@ -41,7 +44,14 @@ cuda_backend = [
   shared_library(
     'quaver_cuda',
     'backend.c',
+    'blockwise.c',
+    'books.c',
+    'offload.c',
+    'optimizer.c',
     'runtime.c',
+    'side_streams.c',
+    'step_plan.c',
+    '../core/interface/backend/code_book.c',
     kernel_objects,
     include_directories: backend_include,
     c_args: ['-isystem', toolkit_include],

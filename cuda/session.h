@@ -5,11 +5,13 @@
 #include "backend/backend.h"
 #include "kernels/common/sizes.h"
 #include "kernels/gpu.h"
+#include "side_streams.h"
 
 #define QV_MAX_GPUS 64
 
 typedef struct qv_cuda_session {
     qv_gpu gpu; /* without the stream, which is the call's */
+    qv_side_streams side_streams;
     char description[320];
 } qv_cuda_session;
 

@@ -22,7 +22,15 @@ QV_HOST_DEVICE float qv_lanes_scale_add(float factor, float x, float addend) {
 /* numerator / (root_weight sqrt(second) + eps) */
 QV_HOST_DEVICE float qv_lanes_over_root(float numerator, float second, float root_weight,
                                         float eps) {
+#ifdef __CUDA_ARCH__
+    /* Within 2 ulp each, for a quarter of the instructions. eps is 0 or a normal number. */
+    float root, reciprocal;
+    asm("sqrt.approx.f32 %0, %1;" : "=f"(root) : "f"(second));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(fmaf(root_weight, root, eps)));
+    return numerator * reciprocal;
+#else
     return numerator / qv_lanes_scale_add(root_weight, sqrtf(second), eps);
+#endif
 }
 
 QV_HOST_DEVICE float qv_lanes_sign(float x) {

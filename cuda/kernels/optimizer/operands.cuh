@@ -1,0 +1,112 @@
+// A thread's share of one tile of a parameter, its gradient and its moments.
+#pragma once
+
+#include "kernels/blocks/codec.cuh"
+#include "kernels/optimizer.h"
+
+__host__ __device__ constexpr int book_of(int moment) {
+    return moment == QV_MOMENT_SECOND ? QV_CODE_BOOK_UNSIGNED : QV_CODE_BOOK_SIGNED;
+}
+
+// `Stored` is a moment's type: uint8_t or float. They have no moment past the first MOMENTS.
+template <class T, class Stored, int MOMENTS>
+struct Operands {
+    static constexpr int RUN = RUN_OF<T>;
+    static constexpr bool QUANTIZED = sizeof(Stored) == 1;
+
+    const Place<RUN> place;
+    const uint32_t present; // bit k: there is a moment k
+    int64_t offset;         // of the tile in its tensor
+    int length;
+    bool in_runs; // this thread's values are all there, and aligned
+
+    T *param_tile;
+    Stored *moment_tiles[MOMENTS];
+    float *scale_addresses[MOMENTS];
+
+    Held<T> param, gradient;
+    Held<Stored> moments[MOMENTS];
+    float scales[MOMENTS];
+
+    // Calls body(k) for each moment that is there.
+    template <class Body>
+    __device__ void for_moments(Body body) const {
+#pragma unroll
+        for (int k = 0; k < MOMENTS; k++) {
+            if (present >> k & 1) body(k);
+        }
+    }
+
+    __device__ Operands(const qv_step_plan &plan, const qv_step_batch &batch, uint32_t present,
+                        uint32_t index, uint32_t tile)
+        : place(threadIdx.x, batch.block_size), present(present) {
+        const qv_step_tensor &tensor = plan.tensors[index];
+        offset = int64_t(tile - plan.first_tiles[index]) * TILE;
+        length = tile_length(tensor.count, offset);
+        param_tile = static_cast<T *>(tensor.param) + offset;
+        const T *gradient_tile = static_cast<const T *>(tensor.grad) + offset;
+        uint32_t misaligned = misalignment<RUN>(param_tile) | misalignment<RUN>(gradient_tile);
+
+        const int64_t start = batch.offloaded ? int64_t(tile - batch.first_tile) * TILE : offset;
+        const int64_t block = (start + place.first) >> (__ffs(batch.block_size) - 1);
+        for_moments([&](int k) {
+            void *moment = batch.offloaded ? batch.staged_moments[k] : tensor.moments[k];
+            moment_tiles[k] = static_cast<Stored *>(moment) + start;
+            misaligned |= misalignment<RUN>(moment_tiles[k]);
+            if constexpr (QUANTIZED) {
+                scale_addresses[k] =
+                    (batch.offloaded ? batch.staged_scales[k] : tensor.scales[k]) + block;
+            }
+        });
+        in_runs = place.lies_within(length) && !misaligned;
+        load(gradient_tile);
+    }
+
+    // Past the end, moments are 0, and the gradient is NaN so that they stay so.
+    __device__ void load(const T *gradient_tile) {
+        if constexpr (QUANTIZED) {
+            for_moments([&](int k) {
+                scales[k] = place.first < length ? load_global(scale_addresses[k]) : 0.0f;
+            });
+        }
+        if (in_runs) {
+            for_moments([&](int k) { moments[k].load_runs(moment_tiles[k], place); });
+            gradient.load_runs(gradient_tile, place);
+            param.load_runs(param_tile, place);
+        } else {
+            for_moments([&](int k) {
+                const bool is_signed = QUANTIZED && book_of(k) == QV_CODE_BOOK_SIGNED;
+                moments[k].load_each(moment_tiles[k], place, length,
+                                     is_signed ? QV_SIGNED_ZERO_CODE : 0);
+            });
+            gradient.load_each(gradient_tile, place, length, typename Held<T>::Bits(~0u));
+            param.load_each(param_tile, place, length, 0);
+        }
+    }
+
+    // Value i of moment k, 0 if there is none. `books[b].values` is in shared memory.
+    template <class Book>
+    __device__ float moment(const Book *books, int k, int i) const {
+        if (k >= MOMENTS || !(present >> k & 1)) return 0.0f;
+        if constexpr (QUANTIZED) {
+            return __fmul_rn(books[book_of(k)].values[code_at(moments[k], i)], scales[k]);
+        } else {
+            return moments[k][i];
+        }
+    }
+
+    __device__ void store(int block_size) const {
+        if (in_runs) {
+            param.store_runs(param_tile, place);
+            for_moments([&](int k) { moments[k].store_runs(moment_tiles[k], place); });
+        } else {
+            param.store_each(param_tile, place, length);
+            for_moments([&](int k) { moments[k].store_each(moment_tiles[k], place, length); });
+        }
+        if constexpr (QUANTIZED) {
+            if (place.starts_block(block_size, length)) {
+                for_moments([&](int k) { store_global(scale_addresses[k], scales[k]); });
+            }
+        }
+    }
+};
