@@ -1,0 +1,1 @@
+"""Quaver's benchmarks. Run `scripts/bench --help`; docs/benchmarks.md has the method."""

@@ -1,0 +1,24 @@
+"""The pretrained models. The code that loads, scores and trains them is the model example's."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from bench.case import UnavailableError
+
+GPT2 = "openai-community/gpt2"
+DISTILGPT2 = "distilbert/distilgpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@contextlib.contextmanager
+def example() -> Iterator[Any]:
+    """examples/finetune_model.py. A model or text that it refuses makes the case unavailable."""
+    from examples import finetune_model  # transformers and peft take seconds to import
+
+    try:
+        yield finetune_model
+    except finetune_model.InputError as error:
+        raise UnavailableError(str(error)) from error

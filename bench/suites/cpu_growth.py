@@ -1,0 +1,85 @@
+"""Time and memory at ten times the work."""
+
+from __future__ import annotations
+
+import ctypes
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from bench import mlp, optim
+from bench.case import OURS, Case, Goal, Result, Row, Settings, UnavailableError, cost
+from bench.linear import ERROR_LIMIT, Weights, forward_calls, standard_input
+from bench.timing import Call, Contender, rotating, time_in_turns
+
+TIME_GOAL = Goal(11)  # ten, and a tenth for the noise between two timings
+SMALL = "a tenth"
+
+
+def _status_bytes(field: str) -> int:
+    return int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0]) << 10
+
+
+def _peak_growth(call: Call) -> int:
+    """How far the process's resident memory rises during a call."""
+    try:
+        ctypes.CDLL(None).malloc_trim(0)  # or freed memory would be reused unseen
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    except (OSError, AttributeError) as error:
+        raise UnavailableError(f"can't measure peak memory here: {error}") from error
+    before = _status_bytes("VmRSS")
+    call()
+    return _status_bytes("VmHWM") - before
+
+
+# Each of these gives the work at a scale of 1 or 10, and the bytes of its operands.
+Workload = Callable[[Settings, int], tuple[Contender, int]]
+
+
+def _linear(axis: int, settings: Settings, scale: int) -> tuple[Contender, int]:
+    sizes = [settings.size(size) for size in (128, 1024, 1024)]
+    sizes[axis] *= scale
+    weights = Weights(settings, (sizes[1], sizes[2]), torch.float32)
+    x = standard_input(sizes[0], weights.weight)
+    contender = rotating(forward_calls(weights.int8(), x), weights.output(x))
+    return contender, x.nbytes + weights.weight.numel()
+
+
+def _step(make: optim.MakeOptimizer, settings: Settings, scale: int) -> tuple[Contender, int]:
+    parameters = optim.Parameters(settings, [scale << 22], torch.float32)
+    return parameters.contender(make, trust_ratio=make is optim.lamb), 10 * parameters.count
+
+
+def _quantize(settings: Settings, scale: int) -> tuple[Contender, int]:
+    x = torch.randn(scale * settings.size(8 << 20))
+    return optim.blockwise_contenders(x)[0], x.nbytes
+
+
+def _mlp(settings: Settings, scale: int) -> tuple[Contender, int]:
+    problem = mlp.Problem(settings, 256 * scale, 256, "gelu_approx", torch.float32)
+    return problem.fused(), problem.operand_bytes()
+
+
+def _grow(settings: Settings, workload: Workload, error_limit: float) -> Iterator[Row]:
+    loads = {OURS: workload(settings, 10), SMALL: workload(settings, 1)}
+    results = time_in_turns(settings, {name: load[0] for name, load in loads.items()})
+    yield cost("time", results[OURS], results[SMALL], TIME_GOAL).checked(error_limit)
+    large, small = (
+        Result(name, [operands + _peak_growth(contender.call)])
+        for name, (contender, operands) in loads.items()
+    )
+    yield cost("memory", large, small, Goal(10.1), "B")
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    """The int8 layer along each dimension, two optimizers, quantization and the MLP."""
+    grow = partial(_grow, settings)
+    for axis, label in enumerate("MKN"):
+        yield Case(f"linear/{label}", partial(grow, partial(_linear, axis), ERROR_LIMIT))
+    for label, make in (("adamw", optim.adamw), ("lamb", optim.lamb)):
+        yield Case(label, partial(grow, partial(_step, make), optim.STEP_ERROR_LIMIT))
+    yield Case("quantize", partial(grow, _quantize, optim.BLOCKWISE_ERROR_LIMIT))
+    yield Case("mlp", partial(grow, _mlp, 1e-5))

@@ -1,0 +1,149 @@
+"""The int8 layer on the CPU, against f32 PyTorch and the usual int8 engines."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+
+from bench import hardware, peers
+from bench.case import (
+    NO_GOAL,
+    OURS,
+    Case,
+    Goal,
+    Result,
+    Row,
+    Settings,
+    UnavailableError,
+    cost,
+    fastest,
+    speedup,
+)
+from bench.linear import ERROR_LIMIT, Weights, forward_calls, standard_input
+from bench.peers import Layer
+from bench.timing import Contender, relative_error, rotating, time_in_turns
+
+Shape = tuple[int, int]
+WIDE = (4096, 14336)
+BATCHED = ((768, 3072), (4096, 4096))
+BASELINE = "torch f32"
+INT8_PEERS = {
+    peers.TORCH_INT8: peers.torch_dynamic_linear,
+    peers.ONNXRUNTIME: peers.onnxruntime_linear,
+}
+
+
+@functools.lru_cache(maxsize=1)
+def _weights(settings: Settings, shape: Shape) -> Weights:
+    return Weights(settings, shape, torch.float32)
+
+
+def _error_row(weights: Weights, x: torch.Tensor) -> Row:
+    """On the first 1024 outputs, since bitsandbytes takes seconds for a whole layer."""
+    weight = weights.weight[:1024]
+    reference = x.double() @ weight.double().t()
+    ours = relative_error(weights.int8()[0](x)[:, : len(weight)], reference)
+    theirs = relative_error(peers.bitsandbytes_linear(weight)(x), reference)
+    return cost("error", Result(OURS, [ours]), Result(peers.BITSANDBYTES, [theirs]), Goal(1.1), "")
+
+
+def _forward(
+    settings: Settings, rows: int, shape: Shape, float_goal: Goal, int8_goal: Goal
+) -> Iterator[Row]:
+    weights, lineup = _weights(settings, shape), peers.Lineup(settings)
+    x = standard_input(settings.size(rows), weights.weight)
+    reference = weights.output(x)
+
+    def enter(layers: Sequence[Layer]) -> Contender:
+        return rotating(forward_calls(layers, x), reference)
+
+    def enter_peer(name: str) -> Contender:
+        return enter(weights.layers(INT8_PEERS[name]))
+
+    contenders = {OURS: enter(weights.int8()), BASELINE: enter(weights.floats())}
+    for name in INT8_PEERS:
+        lineup.add(contenders, name, partial(enter_peer, name))
+    results = time_in_turns(settings, contenders)
+
+    ours = results[OURS]
+    note = f"weights read at {weights.weight.numel() / ours.values[0] / 1e9:.1f} GB/s"
+    row = speedup("", ours, results[BASELINE], float_goal, note if rows == 1 else "")
+    yield row.checked(ERROR_LIMIT)
+    engines = [results[name] for name in INT8_PEERS if name in results]
+    for engine in engines:
+        goal = int8_goal if engine is fastest(engines) else NO_GOAL
+        yield speedup(f"over {engine.name}", ours, engine, goal)
+    errors: dict[str, Row] = {}
+    lineup.add(errors, peers.BITSANDBYTES, partial(_error_row, weights, x))
+    yield from errors.values()
+    yield from lineup.absences()
+
+
+def _absent(why: str) -> list[Row]:
+    raise UnavailableError(why)
+
+
+def _gradient_calls(
+    layers: Sequence[Layer], x: torch.Tensor, grad_y: torch.Tensor
+) -> list[Callable[[], torch.Tensor]]:
+    def gradient(y: torch.Tensor) -> torch.Tensor:
+        return torch.autograd.grad(y, x, grad_y, retain_graph=True)[0]
+
+    return [partial(gradient, layer(x)) for layer in layers]
+
+
+def _input_gradient(settings: Settings, shape: Shape) -> Iterator[Row]:
+    weights = _weights(settings, shape)
+    x = standard_input(settings.size(512), weights.weight).requires_grad_()
+    grad_y = torch.randn(len(x), len(weights.weight))
+    reference = weights.input_gradient(grad_y)
+    layers = {kind: weights.int8(backward=kind) for kind in ("float", "int8")}
+    layers[BASELINE] = weights.floats()
+    contenders = {
+        name: rotating(_gradient_calls(each, x, grad_y), reference) for name, each in layers.items()
+    }
+    results = time_in_turns(settings, contenders)
+    for kind, goal in (("float", Goal(0.85, 1.0)), ("int8", NO_GOAL)):
+        yield speedup(kind, results[kind], results[BASELINE], goal).checked(ERROR_LIMIT)
+
+
+def _threads(settings: Settings, shape: Shape) -> Iterator[Row]:
+    usual = torch.get_num_threads()
+    if usual < 2:
+        raise UnavailableError("there is only one thread")
+    weights = _weights(settings, shape)
+    x = standard_input(settings.size(512), weights.weight)
+    reference = weights.output(x)
+
+    def on_threads(count: int, layer: Layer) -> torch.Tensor:
+        torch.set_num_threads(count)  # Quaver follows PyTorch
+        return layer(x)
+
+    try:
+        contenders = {
+            name: rotating([partial(on_threads, count, each) for each in weights.int8()], reference)
+            for name, count in ((OURS, 2), ("one thread", 1))
+        }
+        two, one = time_in_turns(settings, contenders).values()
+    finally:
+        torch.set_num_threads(usual)
+    yield speedup("", two, one, Goal(1.7, 1.95)).checked(ERROR_LIMIT)
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    """Small batches on the wide layer; forward, input gradient and threads at M=512."""
+    yield Case("M=1", partial(_forward, settings, 1, WIDE, Goal(3), Goal(0.95, 1.2)))
+    yield Case("M=16", partial(_forward, settings, 16, WIDE, Goal(2), Goal(0.8, 1.2)))
+    has_dot = hardware.has_int8_dot()
+    goals = (Goal(2, 4), Goal(0.9, 1.2)) if has_dot else (Goal(1.0, 1.3), NO_GOAL)
+    for shape in BATCHED:
+        label = f"{shape[0]}x{shape[1]}"
+        yield Case(f"M=512/{label}", partial(_forward, settings, 512, shape, *goals))
+        yield Case(f"gradient/{label}", partial(_input_gradient, settings, shape))
+        yield Case(f"threads/{label}", partial(_threads, settings, shape))
+    other = f"M=512/{'without' if has_dot else 'with'}-int8-dot"
+    why = f"this CPU has {'one' if has_dot else 'none'} of VNNI, AMX and dotprod"
+    yield Case(other, partial(_absent, why))

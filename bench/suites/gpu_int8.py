@@ -1,0 +1,145 @@
+"""The int8 layer on a GPU against 16-bit F.linear, on the three shapes of Llama-3-8B."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+
+import torch
+
+from bench import peers
+from bench.case import Case, Goal, Result, Row, Settings, across_shapes, cost, speedup
+from bench.linear import ERROR_LIMIT, Weights, forward_calls, standard_input
+from bench.peers import Layer
+from bench.timing import Contender, replayed, rotating, time_in_turns
+
+SHAPES = ((4096, 4096), (4096, 14336), (14336, 4096))
+DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
+FORWARD_GOALS = {
+    1: Goal(1.6, 2.0),
+    16: Goal(1.6, 2.0),
+    64: Goal(1.05, 1.5),
+    256: Goal(1.05, 1.5),
+    1024: Goal(1.25, 1.7),
+    4096: Goal(1.45, 1.8),
+}
+WIDE_LAYER_GOALS = {1: Goal(1.5), 4096: Goal(1.15)}  # of 4096→14336 alone, in f16
+BACKWARD_GOALS = {"float": Goal(1.1, 1.25), "int8": Goal(1.35, 1.7)}
+FIXED_MODES = ("llm_int8", "weight_only")
+BASELINE = "F.linear"
+TURN = 0.003
+
+
+@functools.lru_cache(maxsize=1)
+def _weights(settings: Settings, dtype: torch.dtype) -> list[Weights]:
+    return [Weights(settings, shape, dtype) for shape in SHAPES]
+
+
+def _on_each_shape(
+    settings: Settings, dtype: torch.dtype, enter: Callable[[Weights], Mapping[str, Contender]]
+) -> dict[str, Result]:
+    timed = [time_in_turns(settings, enter(weights), TURN) for weights in _weights(settings, dtype)]
+    torch.cuda.empty_cache()  # gives back the graphs' memory pools
+    everywhere = (name for name in timed[0] if all(name in results for results in timed))
+    return {name: across_shapes([results[name] for results in timed]) for name in everywhere}
+
+
+def _forward(
+    settings: Settings, dtype: torch.dtype, rows: int, outliers: int, goal: Goal
+) -> Iterator[Row]:
+    lineup = peers.Lineup(settings)
+
+    def enter(weights: Weights) -> dict[str, Contender]:
+        x = standard_input(settings.size(rows), weights.weight, outliers)
+        reference = weights.output(x)
+
+        def graph(layers: Sequence[Layer]) -> Contender:
+            # Short kernels need a long graph, or the gap between two replays would show.
+            laps = math.ceil(32 / len(layers)) if rows <= 256 else 1
+            return replayed(forward_calls(layers, x) * laps, reference)
+
+        def eager(layers: Sequence[Layer]) -> Contender:
+            return rotating(forward_calls(layers, x), reference)
+
+        contenders = {BASELINE: graph(weights.floats())}
+        contenders |= {mode: graph(weights.int8(mode)) for mode in ("auto", *FIXED_MODES)}
+        compiled, bitsandbytes = peers.compiled_rowwise_linear, peers.bitsandbytes_linear
+        lineup.add(contenders, peers.COMPILE, lambda: graph(weights.layers(compiled)))
+        # Its outlier search reads back to the host, so it can't be captured.
+        lineup.add(contenders, peers.BITSANDBYTES, lambda: eager(weights.layers(bitsandbytes)))
+        return contenders
+
+    results = _on_each_shape(settings, dtype, enter)
+    ours, baseline = results["auto"], results[BASELINE]
+    yield speedup("", ours, baseline, goal).checked(ERROR_LIMIT)
+    if dtype == torch.float16 and outliers == 8 and rows in WIDE_LAYER_GOALS:
+        wide, wide_baseline = (Result(r.name, r.values[1:2], r.error) for r in (ours, baseline))
+        yield speedup("4096→14336", wide, wide_baseline, WIDE_LAYER_GOALS[rows])
+    for mode in FIXED_MODES:
+        yield speedup(mode, results[mode], baseline).checked(ERROR_LIMIT)
+    for name in peers.NAMES:
+        if name in results:
+            yield speedup(f"over {name}", ours, results[name])
+    yield from lineup.absences()
+
+
+def _both_passes(layer: Layer, x: torch.Tensor, grad_y: torch.Tensor) -> torch.Tensor:
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(layer(x), x, grad_y)[0]
+
+
+def _backward(settings: Settings, dtype: torch.dtype) -> Iterator[Row]:
+    def enter(weights: Weights) -> dict[str, Contender]:
+        x = standard_input(settings.size(4096), weights.weight)
+        grad_y = torch.randn(len(x), len(weights.weight), dtype=dtype, device=x.device)
+        reference = weights.input_gradient(grad_y)
+        layers = {BASELINE: weights.floats()}
+        layers |= {kind: weights.int8(backward=kind) for kind in BACKWARD_GOALS}
+        return {
+            name: replayed([partial(_both_passes, layer, x, grad_y) for layer in each], reference)
+            for name, each in layers.items()
+        }
+
+    results = _on_each_shape(settings, dtype, enter)
+    for kind, goal in BACKWARD_GOALS.items():
+        yield speedup(kind, results[kind], results[BASELINE], goal).checked(ERROR_LIMIT)
+
+
+def _eager(settings: Settings, dtype: torch.dtype) -> Iterator[Row]:
+    def enter(weights: Weights) -> dict[str, Contender]:
+        x = standard_input(1, weights.weight)
+        layers = {BASELINE: weights.floats(), "auto": weights.int8()}
+        return {
+            name: rotating(forward_calls(each, x), weights.output(x))
+            for name, each in layers.items()
+        }
+
+    results = _on_each_shape(settings, dtype, enter)
+    yield speedup("M=1", results["auto"], results[BASELINE], Goal(1.0, 1.5)).checked(ERROR_LIMIT)
+
+
+def _bytes_held(settings: Settings) -> Iterator[Row]:
+    """What stays allocated after a layer has run, whether or not the module shows it."""
+    weights = _weights(settings, torch.bfloat16)[0]
+    x = standard_input(settings.size(4096), weights.weight)
+    weights.int8()[0](x)  # lasting workspaces belong to the device, not to a layer
+    before = torch.cuda.memory_allocated()
+    layer = weights.int8_layer()
+    layer(x)
+    shown = sum(tensor.nbytes for tensor in layer.state_dict().values())
+    ours = Result("auto", [max(shown, torch.cuda.memory_allocated() - before)])
+    yield cost("", ours, Result("16-bit", [weights.weight.nbytes]), Goal(0.51), "B")
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    """Forward at each batch size, both passes, eager calls and memory."""
+    for label, dtype in DTYPES.items():
+        for rows, goal in FORWARD_GOALS.items():
+            yield Case(f"{label}/M={rows}", partial(_forward, settings, dtype, rows, 8, goal))
+        many = partial(_forward, settings, dtype, 4096, 256, Goal(1.1, 1.5))
+        yield Case(f"{label}/256-outliers", many)
+        yield Case(f"{label}/backward", partial(_backward, settings, dtype))
+        yield Case(f"{label}/eager", partial(_eager, settings, dtype))
+    yield Case("bytes", partial(_bytes_held, settings))

@@ -1,0 +1,117 @@
+"""What int8 costs a pretrained model: perplexity, and a fine-tune with 8-bit optimizer state."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import quaver.torch as qt
+from bench import peers
+from bench.case import OURS, Case, Goal, Result, Row, Settings, UnavailableError, cost
+from bench.models import DISTILGPT2, GPT2, SMOLLM2, example
+
+SCORED_TOKENS = 20480
+STEPS = 200
+HELD_OUT_TOKENS = 2048
+CLEAR_GAIN = 0.1  # nats that the reference run must gain for the comparison to mean something
+CACHE = Path(__file__).parents[2] / "build" / "bench-cache"
+
+
+def _perplexity(
+    settings: Settings, name: str, label: str, change: Callable[[Any], object]
+) -> Result:
+    """The peers' figures are kept on disk, by all that they depend on. Quaver's never are."""
+    count = settings.size(SCORED_TOKENS) + 1
+    with example() as language:
+        tokens = language.tokenize(name, language.read_text(settings.text), count)[:count]
+        packages = ["torch", "transformers", *([label] if label == peers.BITSANDBYTES else [])]
+        versions = [importlib.metadata.version(package) for package in packages]
+        key = (
+            name,
+            label,
+            versions,
+            str(settings.device),
+            language.SCORING_WINDOW,
+            tokens.tolist(),
+        )
+        kept = CACHE / hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+        if kept.exists():
+            return Result(label, [math.exp(float(kept.read_text()))])
+        model = language.load_model(name, settings.device)
+        change(model)
+        loss = language.mean_loss(model, tokens)
+    if label in ("float", peers.BITSANDBYTES):
+        CACHE.mkdir(parents=True, exist_ok=True)
+        kept.write_text(repr(loss))
+    return Result(label, [math.exp(loss)])
+
+
+def _compare(settings: Settings, name: str, mode: str) -> Iterator[Row]:
+    floating = _perplexity(settings, name, "float", lambda _: None)
+    ours = _perplexity(settings, name, OURS, partial(qt.quantize_, mode=mode))
+    yield cost("", ours, floating, Goal(1.02) if name == GPT2 else Goal(), "")
+    if name == SMOLLM2:
+        lineup, theirs = peers.Lineup(settings), dict[str, Result]()
+
+        def measure() -> Result:  # the head stays float, as when transformers loads it in 8 bits
+            return _perplexity(
+                settings, name, peers.BITSANDBYTES, lambda m: peers.swap_in_bitsandbytes(m.model)
+            )
+
+        lineup.add(theirs, peers.BITSANDBYTES, measure)
+        for peer in theirs.values():
+            yield cost("over bitsandbytes", ours, peer, Goal(1.005), "")
+        yield from lineup.absences()
+
+
+def _train(
+    settings: Settings, make: Callable[..., torch.optim.Optimizer]
+) -> tuple[float, float, torch.optim.Optimizer]:
+    """The held-out loss before and after, and the optimizer."""
+    with example() as language:
+        text = language.read_text(settings.text)
+        tokens = language.tokenize(DISTILGPT2, text, 4 * (HELD_OUT_TOKENS + 1))
+        model = language.load_model(DISTILGPT2, settings.device)
+    training, held_out = language.split_tokens(tokens, settings.size(HELD_OUT_TOKENS) + 1)
+    model, adapters = language.add_adapters(qt.quantize_(model))
+    optimizer = make(adapters, lr=language.LEARNING_RATE, weight_decay=0.01)
+    score = partial(language.mean_loss, model, held_out, language.TRAINING_WINDOW)
+    before = score()
+    language.fine_tune(model, optimizer, training, 2 if settings.smoke else STEPS)
+    return before, score(), optimizer
+
+
+def _moments_are_uint8(optimizer: torch.optim.Optimizer) -> bool:
+    return all(
+        [v.dtype for v in optimizer.state[p].values() if getattr(v, "shape", None) == p.shape]
+        == [torch.uint8] * 2
+        for p in optimizer.param_groups[0]["params"]
+    )
+
+
+def _fine_tune(settings: Settings) -> Iterator[Row]:
+    before, after, optimizer = _train(settings, qt.optim.AdamW8bit)
+    if not _moments_are_uint8(optimizer):
+        raise AssertionError("an adapter's moments aren't two uint8 tensors")
+    reference_before, reference_after, _ = _train(settings, torch.optim.AdamW)
+    gain, reference = before - after, reference_before - reference_after
+    if reference < CLEAR_GAIN and not settings.smoke:
+        raise UnavailableError(f"the reference run gains only {reference:.3f} nats on this text")
+    note = f"held-out loss {before:.4f} to {after:.4f}; reference {reference_after:.4f}"
+    ours, peer = Result(OURS, [gain]), Result("torch AdamW", [reference])
+    yield Row("gain", ours, peer, gain / reference, Goal(0.95), "nats", note)
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    """Two models in two modes, and the fine-tune."""
+    for label, name in (("gpt2", GPT2), ("smollm2", SMOLLM2)):
+        for mode in ("llm_int8", "auto"):
+            yield Case(f"perplexity/{label}/{mode}", partial(_compare, settings, name, mode))
+    yield Case("fine-tune", partial(_fine_tune, settings))

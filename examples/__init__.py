@@ -1,0 +1,1 @@
+"""Runnable examples. The benchmarks reuse the model example's measurements."""
