@@ -4,16 +4,27 @@ if not cmocka.found()
 endif
 
 harness = files(
+  'fixtures/int8_layer.c',
+  'fixtures/layer_output.c',
+  'fixtures/sizes.c',
   'harness/allocator.c',
   'harness/array.c',
   'harness/case.c',
   'harness/compare.c',
   'harness/placement.c',
   'harness/runner.c',
+  'reference/int8.c',
+  'reference/layers.c',
 )
 
 # A file is a suite, named as the file is.
 suites = files(
+  'int8_backward.c',
+  'int8_extremes.c',
+  'int8_linear.c',
+  'int8_outliers.c',
+  'int8_primitives.c',
+  'layouts.c',
 )
 
 quaver_tests = executable(

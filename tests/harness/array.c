@@ -161,6 +161,14 @@ array *transposed(const array *a) {
     return t;
 }
 
+array *rows_of(const array *a, int64_t first, int64_t count) {
+    if (!a) return NULL;
+    array *part = zeros(a->dtype, SHAPE(count, a->columns));
+    const size_t skipped = (size_t)(first * a->columns) * qv_dtype_size(a->dtype);
+    memcpy(part->data, (const char *)a->data + skipped, part->bytes);
+    return part;
+}
+
 /* Fills `total` bytes with copies of the first `period`. */
 static void extend(char *start, size_t period, size_t total) {
     for (size_t done = period; done < total; done *= 2)

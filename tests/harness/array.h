@@ -47,6 +47,7 @@ array *reshaped(const array *a, shape sizes);
 array *copy_of(const array *a);
 array *zeros_like(const array *a);
 array *transposed(const array *a);
+array *rows_of(const array *a, int64_t first, int64_t count);
 
 /* Element [r, c] is a's [r % rows, c % columns]. A big problem made so has a small reference. */
 array *repeated(const array *a, shape sizes);

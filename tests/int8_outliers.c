@@ -1,0 +1,102 @@
+/* Which columns llm_int8 keeps in float. */
+#include "fixtures/int8_layer.h"
+
+static int8_layer new_llm_int8_layer(layer_size size, qv_dtype dtype, int64_t outliers) {
+    int8_layer layer = new_int8_layer(size, dtype, outliers);
+    layer.options.mode = QV_INT8_LLM_INT8;
+    return layer;
+}
+
+static void check_outlier_counts(const size_list *sizes, const int64_t *counts, size_t count) {
+    EACH_LAYER(size, dtype, *sizes)
+        for (size_t i = 0; i < count; i++) {
+            const int64_t outliers = counts[i] < size->k ? counts[i] : size->k;
+            CASE("%d outlier columns", (int)outliers) {
+                const int8_layer layer = new_llm_int8_layer(*size, dtype, outliers);
+                check_int8_layer(&layer, SAVE_NOTHING);
+            }
+        }
+}
+
+TEST(any_number_of_outlier_columns_works) {
+    static const int64_t counts[] = {0, 1, 8, 17, 64, 65, 256, INT64_MAX};
+    check_outlier_counts(&family_sizes, counts, COUNT(counts));
+}
+
+TEST(many_outlier_columns_work_over_many_tiles) {
+    static const layer_size sizes[] = {{150, 1100, 140}, {48, 4096, 1032}, {1500, 1040, 3000}};
+    static const int64_t counts[] = {0, 300, INT64_MAX};
+    check_outlier_counts(&(size_list){sizes, COUNT(sizes), 3}, counts, COUNT(counts));
+}
+
+TEST(the_threshold_can_be_off_or_anything) {
+    static const float thresholds[] = {0, 1e-30f, 2.5f, 1e30f};
+    EACH_LAYER(size, dtype, family_sizes) {
+        int8_layer layer = new_llm_int8_layer(*size, dtype, 8);
+        for (size_t i = 0; i < COUNT(thresholds); i++)
+            CASE("threshold %g", thresholds[i]) {
+                layer.options.threshold = thresholds[i];
+                check_int8_layer(&layer, SAVE_NOTHING);
+            }
+    }
+}
+
+/* Beside an entry that counts for its row's scale, these entries all get code 0. So a wrong choice
+ * of outliers changes the result by far more than any dtype's rounding. */
+static int8_layer new_faint_layer(layer_size size, qv_dtype dtype) {
+    int8_layer layer = new_llm_int8_layer(size, dtype, 0);
+    layer.x = repeated(uniform(dtype, layer.x->shape, -0.02, 0.02), SHAPE(size.m, size.k));
+    layer.bias = NULL;
+    return layer;
+}
+
+TEST(an_entry_at_the_threshold_is_an_outlier_and_one_below_is_not) {
+    EACH_LAYER(size, dtype, family_sizes) {
+        const double below = 6 - (dtype == QV_F32 ? 0x1p-21 : dtype == QV_F16 ? 0x1p-8 : 0x1p-5);
+        const double entries[] = {6, -6, below, -below};
+        for (size_t i = 0; i < COUNT(entries); i++)
+            CASE("%.9g", entries[i]) {
+                const int8_layer layer = new_faint_layer(*size, dtype);
+                set(layer.x, random_below(layer.x->count), entries[i]);
+                check_int8_layer(&layer, SAVE_NOTHING);
+            }
+    }
+}
+
+/* 6.001 is 6 in either 16-bit type. */
+TEST(the_threshold_is_not_rounded_to_the_inputs_type) {
+    EACH_LAYER(size, dtype, family_sizes) {
+        int8_layer layer = new_faint_layer(*size, dtype);
+        layer.options.threshold = 6.001f;
+        set(layer.x, random_below(layer.x->count), 6);
+        check_int8_layer(&layer, SAVE_NOTHING);
+    }
+}
+
+TEST(one_entry_in_a_corner_selects_its_column_for_every_row) {
+    EACH_LAYER(size, dtype, family_sizes) {
+        const int8_layer layer = new_faint_layer(*size, dtype);
+        for (int64_t r = 0; r < size->m; r++) set(layer.x, r * size->k + size->k / 2, 5.5);
+        set(layer.x, 0, 30);
+        set(layer.x, layer.x->count - 1, -30);
+        /* Rows other than those two get nothing from their own outliers unless the column is kept:
+         * their entries there are too faint for a code, and the large column's weights are 0. */
+        for (int64_t c = 0; c < layer.codes->rows; c++)
+            set(layer.codes, c * size->k + size->k / 2, 0);
+        const array *y = check_int8_layer(&layer, SAVE_NOTHING).y;
+        if (size->m < 3) continue;
+        const matrix wanted = int8_forward(layer.x, layer.codes, layer.scales, &layer.options);
+        const matrix inner = {size->m - 2, wanted.columns, wanted.at + wanted.columns, 0};
+        expect_close("the other rows", rows_of(y, 1, size->m - 2), inner);
+    }
+}
+
+TEST(a_call_keeps_nothing_of_the_one_before) {
+    EACH_LAYER(size, dtype, family_sizes) {
+        const int8_layer calm = new_llm_int8_layer(*size, dtype, 2);
+        const int8_layer wild = new_llm_int8_layer(*size, dtype, 100);
+        const layer_output first = run_int8_layer(&calm, SAVE_NOTHING);
+        run_int8_layer(&wild, SAVE_NOTHING);
+        expect_same_output(run_int8_layer(&calm, SAVE_NOTHING), first);
+    }
+}

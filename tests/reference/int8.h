@@ -1,0 +1,27 @@
+/* LLM.int8() by its formulas: codes in f32, as the contract has them, and the rest in float64. */
+#ifndef REFERENCE_INT8_H
+#define REFERENCE_INT8_H
+
+#include "layers.h"
+
+typedef struct quantized {
+    array *codes, *scales, *outliers;
+} quantized;
+
+quantized quantize_rows(const array *x, float threshold);
+
+/* The codes keep x's shape. `outliers` is NULL. */
+quantized quantize_columns(const array *x, float threshold);
+
+matrix dequantized(const array *codes, const array *scales);
+
+/* x W^T, for QV_INT8_LLM_INT8 or QV_INT8_WEIGHT_ONLY. */
+matrix int8_forward(const array *x, const array *codes, const array *scales,
+                    const qv_int8_options *options);
+
+/* grad_z W and grad_z^T x, as the options' `backward` has them. */
+matrix int8_input_gradient(const array *grad_z, const array *codes, const array *scales,
+                           const qv_int8_options *options);
+matrix int8_weight_gradient(const array *grad_z, const array *x, const qv_int8_options *options);
+
+#endif
