@@ -1,0 +1,62 @@
+core_sources = files(
+  'src/allocation.c',
+  'src/context.c',
+  'src/cuda_loader.c',
+  'src/errors.c',
+  'src/expect.c',
+  'src/op_table.c',
+  'src/operation.c',
+  'src/ops/activation.c',
+  'src/ops/blockwise.c',
+  'src/ops/copy.c',
+  'src/ops/dense.c',
+  'src/ops/int8_layout.c',
+  'src/ops/int8_linear.c',
+  'src/ops/int8_mlp.c',
+  'src/ops/int8_primitives.c',
+  'src/ops/int8_weight.c',
+  'src/ops/layer.c',
+  'src/ops/mlp.c',
+  'src/ops/optimizer_options.c',
+  'src/ops/optimizer_state.c',
+  'src/ops/optimizer_step.c',
+  'src/ops/training.c',
+  'src/options.c',
+  'src/overlap.c',
+  'src/struct_table.c',
+  'src/tensor.c',
+)
+
+# A wheel can't hold symbolic links, so its library has no version in its name.
+library_version = for_wheel ? {} : {'version': meson.project_version()}
+
+libquaver = shared_library(
+  'quaver',
+  core_sources,
+  c_args: [
+    '-D_GNU_SOURCE',
+    # The op table relies on these two to match the headers.
+    '-Werror=incompatible-pointer-types',
+    cc.get_supported_arguments('-Werror=discarded-qualifiers', '-fno-semantic-interposition'),
+  ],
+  # Calls among the public functions needn't go through the PLT.
+  link_args: cc.get_supported_link_arguments('-Wl,-Bsymbolic-functions'),
+  include_directories: [backend_include, include_directories('src')],
+  link_with: cpu_backend,
+  dependencies: [libm, threads, dependency('dl')],
+  gnu_symbol_visibility: 'hidden',
+  install: true,
+  install_dir: library_dir,
+  kwargs: library_version,
+)
+
+quaver_dep = declare_dependency(link_with: libquaver, include_directories: public_include)
+meson.override_dependency('quaver', quaver_dep)
+
+if not for_wheel
+  install_subdir('include/quaver', install_dir: get_option('includedir'))
+  import('pkgconfig').generate(
+    libquaver,
+    description: '8-bit linear layers, fused dense layers and 8-bit optimizers',
+  )
+endif

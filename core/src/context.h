@@ -1,0 +1,50 @@
+/* The inside of a context. */
+#ifndef QV_CORE_CONTEXT_H
+#define QV_CORE_CONTEXT_H
+
+#include "backend/backend.h"
+#include "errors.h"
+
+/* Host memory that a context keeps from call to call. */
+typedef struct qv_buffer {
+    void *data;
+    size_t bytes;
+} qv_buffer;
+
+struct qv_context {
+    qv_device device; /* the CPU, or the GPU of `cuda` */
+    void *stream;
+    int32_t threads, default_threads;
+    qv_allocator allocator;
+    const qv_backend *cpu, *cuda; /* `cuda` is NULL without a GPU */
+    qv_session_info cpu_session, cuda_session;
+    qv_text cuda_note;
+    qv_buffer scratch;       /* of CPU ops */
+    qv_buffer step_lists;    /* an optimizer step's lowered entries */
+    qv_buffer output_order;  /* the last long list's outputs, sorted by address */
+    size_t ordered_operands; /* how many operands that list had */
+};
+
+static const qv_device qv_host = {QV_DEVICE_CPU, 0};
+
+static inline bool qv_on_gpu(qv_device device) {
+    return device.kind == QV_DEVICE_CUDA;
+}
+
+/* "cpu", "pinned" or "cuda:0". */
+qv_text qv_device_text(qv_device device);
+
+/* The kind must be known and the index fit it. */
+qv_status qv_check_device(const char *name, qv_device device);
+
+/* Fails if `name`, which lives on `device`, is on a GPU other than the context's. */
+qv_status qv_check_reach(const qv_context *context, const char *name, qv_device device);
+
+/* Sets `call` up for the back end that computes on `device`, and gives that back end. */
+const qv_backend *qv_prepare_call(const qv_context *context, qv_device device, qv_call *call);
+
+/* Runs `work` with the context's GPU current if `backend` is CUDA's. */
+qv_status qv_with_device(const qv_backend *backend, qv_call *call, qv_status (*work)(void *job),
+                         void *job);
+
+#endif

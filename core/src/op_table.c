@@ -1,0 +1,101 @@
+/* Every op, declared once for the bindings. */
+#include <string.h>
+
+#include "errors.h"
+#include "options.h"
+
+/* clang-format off */
+#define OPS(OP, IN, OUT, WEIGHT, OPTIONS, LIST)                                                    \
+    OP(qv_tensor_copy, IN(source) OUT(destination))                                                \
+    OP(qv_activate, IN(z) OPTIONS(qv_activation_options) OUT(y))                                   \
+    OP(qv_activate_backward,                                                                       \
+       IN(grad_y) IN(saved) OPTIONS(qv_activation_options) OUT(grad_z) OUT(grad_bias))             \
+    OP(qv_dense, IN(x) IN(weight) IN(bias) OPTIONS(qv_dense_options) OUT(y) OUT(saved))            \
+    OP(qv_dense_backward_input,                                                                    \
+       IN(grad_z) IN(weight) IN(saved) OPTIONS(qv_dense_options) OUT(grad_x) OUT(grad_bias))       \
+    OP(qv_dense_backward_weight,                                                                   \
+       IN(grad_z) IN(x) OPTIONS(qv_dense_options) OUT(grad_weight) OUT(grad_bias))                 \
+    OP(qv_int8_weight_export, WEIGHT(weight) OUT(codes) OUT(scales))                               \
+    OP(qv_int8_weight_dequantize, WEIGHT(weight) OUT(matrix))                                      \
+    OP(qv_int8_linear, IN(x) WEIGHT(weight) IN(bias) OPTIONS(qv_int8_options) OUT(y) OUT(saved))   \
+    OP(qv_int8_linear_backward_input,                                                              \
+       IN(grad_z) WEIGHT(weight) OPTIONS(qv_int8_options) OUT(grad_x))                             \
+    OP(qv_int8_linear_backward_weight,                                                             \
+       IN(grad_z) IN(x) OPTIONS(qv_int8_options) OUT(grad_weight) OUT(grad_bias))                  \
+    OP(qv_int8_quantize_rows,                                                                      \
+       IN(x) OPTIONS(qv_int8_quantize_options) OUT(codes) OUT(scales) OUT(outliers))               \
+    OP(qv_int8_quantize_double,                                                                    \
+       IN(x) OPTIONS(qv_int8_quantize_options)                                                     \
+       OUT(row_codes) OUT(row_scales) OUT(column_codes) OUT(column_scales) OUT(outliers))          \
+    OP(qv_int8_dequantize_rows, IN(codes) IN(scales) OUT(x))                                       \
+    OP(qv_int8_matmul, IN(a) IN(b) OUT(product))                                                   \
+    OP(qv_int8_dequantize_product, IN(product) IN(row_scales) IN(column_scales) IN(bias) OUT(y))   \
+    OP(qv_int8_tile, IN(matrix) OPTIONS(qv_layout_options) OUT(tiled))                             \
+    OP(qv_int8_untile, IN(tiled) OPTIONS(qv_layout_options) OUT(matrix))                           \
+    OP(qv_extract_columns, IN(tiled) IN(indices) OPTIONS(qv_layout_options) OUT(extracted))        \
+    OP(qv_mlp,                                                                                     \
+       IN(x) IN(weight1) IN(bias1) IN(weight2) IN(bias2) OPTIONS(qv_dense_options)                 \
+       OUT(y) OUT(saved) OUT(hidden))                                                              \
+    OP(qv_mlp_backward,                                                                            \
+       IN(grad_y) IN(x) IN(weight1) IN(bias1) IN(weight2) IN(saved) IN(hidden)                     \
+       OPTIONS(qv_dense_options)                                                                   \
+       OUT(grad_x) OUT(grad_weight1) OUT(grad_bias1) OUT(grad_weight2) OUT(grad_bias2))            \
+    OP(qv_int8_mlp,                                                                                \
+       IN(x) WEIGHT(weight1) IN(bias1) WEIGHT(weight2) IN(bias2) OPTIONS(qv_int8_options)          \
+       OUT(y) OUT(saved))                                                                          \
+    OP(qv_int8_mlp_backward,                                                                       \
+       IN(grad_y) IN(x) WEIGHT(weight1) IN(bias1) WEIGHT(weight2) IN(saved)                        \
+       OPTIONS(qv_int8_options) OUT(grad_x) OUT(grad_bias1) OUT(grad_bias2))                       \
+    OP(qv_embedding, IN(table) IN(indices) OUT(y))                                                 \
+    OP(qv_embedding_backward, IN(grad_y) IN(indices) OUT(grad_table))                              \
+    OP(qv_cross_entropy,                                                                           \
+       IN(logits) IN(targets) OPTIONS(qv_cross_entropy_options) OUT(loss) OUT(grad_logits))        \
+    OP(qv_blockwise_quantize,                                                                      \
+       IN(x) OPTIONS(qv_blockwise_options)                                                         \
+       OUT(codes) OUT(scales) OUT(nested_scales) OUT(nested_offset))                               \
+    OP(qv_blockwise_dequantize,                                                                    \
+       IN(codes) IN(scales) IN(nested_scales) IN(nested_offset) OPTIONS(qv_blockwise_options)      \
+       OUT(x))                                                                                     \
+    OP(qv_optimizer_step, LIST(entries, qv_optimizer_entry) OPTIONS(qv_step_options))
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are declarations */
+
+/* A struct of each op's typed arguments, and a call that the compiler checks against the header. */
+#define DECLARE_OP(function, members) struct function##_arguments { members };
+#define DECLARE_IN(name) const qv_tensor *name;
+#define DECLARE_OUT(name) qv_tensor *name;
+#define DECLARE_WEIGHT(name) const qv_int8_weight *name;
+#define DECLARE_OPTIONS(type) const type *options;
+#define DECLARE_LIST(name, type) const qv_list *name;
+OPS(DECLARE_OP, DECLARE_IN, DECLARE_OUT, DECLARE_WEIGHT, DECLARE_OPTIONS, DECLARE_LIST)
+
+#define PASS_OP(function, passed)                                                                  \
+    static qv_status function##_call(qv_context *context, void *const *arguments) {                \
+        struct function##_arguments given;                                                         \
+        QV_TRY(qv_require("arguments", (const void *)arguments));                                  \
+        memcpy(&given, (const void *)arguments, sizeof given);                                     \
+        return function(context passed);                                                           \
+    }
+#define PASS(name) , given.name
+#define PASS_OPTIONS(type) , given.options
+#define PASS_LIST(name, type)                                                                      \
+    , given.name ? (const type *)given.name->items : NULL, given.name ? given.name->count : 0
+OPS(PASS_OP, PASS, PASS, PASS, PASS_OPTIONS, PASS_LIST)
+
+#define DESCRIBE_OP(function, described)                                                           \
+    {&#function[sizeof "qv_" - 1], function##_call,                                                \
+     sizeof(struct function##_arguments) / sizeof(void *), (const qv_argument_info[]){described}},
+#define DESCRIBE_IN(name) {#name, QV_ARGUMENT_INPUT, NULL},
+#define DESCRIBE_OUT(name) {#name, QV_ARGUMENT_OUTPUT, NULL},
+#define DESCRIBE_WEIGHT(name) {#name, QV_ARGUMENT_INT8_WEIGHT, NULL},
+#define DESCRIBE_OPTIONS(type) {"options", QV_ARGUMENT_OPTIONS, &type##_info},
+#define DESCRIBE_LIST(name, type) {#name, QV_ARGUMENT_LIST, &type##_info},
+static const qv_op_info ops[] = {
+    OPS(DESCRIBE_OP, DESCRIBE_IN, DESCRIBE_OUT, DESCRIBE_WEIGHT, DESCRIBE_OPTIONS, DESCRIBE_LIST)
+};
+/* NOLINTEND(bugprone-macro-parentheses) */
+/* clang-format on */
+
+const qv_op_info *qv_op(size_t index) {
+    return index < QV_COUNT_OF(ops) ? &ops[index] : NULL;
+}

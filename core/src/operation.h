@@ -1,0 +1,107 @@
+/* The path of every op. Its public function begins an operation, adds each tensor argument with
+ * what it expects of it, and hands qv_run a body, which calls the back end. The body runs twice:
+ * see backend/call.h. */
+#ifndef QV_CORE_OPERATION_H
+#define QV_CORE_OPERATION_H
+
+#include "expect.h"
+#include "quaver/op_table.h"
+
+typedef enum qv_access { QV_READ = 1, QV_WRITE = 2, QV_UPDATE = QV_READ | QV_WRITE } qv_access;
+
+#define QV_NO_ENTRY SIZE_MAX
+
+typedef struct qv_operand {
+    const qv_tensor *tensor;
+    const char *name;
+    void *slot;   /* the pointer in the body's arguments that gets the packed elements' address */
+    size_t entry; /* which of a list's entries it belongs to, or QV_NO_ENTRY */
+    qv_access access;
+} qv_operand;
+
+typedef struct qv_operation qv_operation;
+typedef qv_status (*qv_body)(qv_operation *op, const void *args);
+
+struct qv_operation {
+    qv_context *context;
+    qv_operand *operands; /* `few_operands`, unless the op has a list */
+    size_t operand_count;
+    size_t entry;     /* of the operands being added */
+    qv_device device; /* of the first operand, with pinned memory as the CPU */
+    bool has_output;  /* that isn't empty */
+    bool needs_staging;
+    qv_body body;
+    const void *args;
+    const qv_backend *backend;
+    size_t scratch_held; /* by core. A body may set it back to an earlier value. */
+    qv_call call;
+    qv_operand few_operands[QV_MAX_OP_ARGUMENTS];
+};
+
+static inline qv_status qv_begin(qv_operation *op, qv_context *context) {
+    op->context = context;
+    op->operands = op->few_operands;
+    op->operand_count = 0;
+    op->entry = QV_NO_ENTRY;
+    op->device = qv_host;
+    op->has_output = op->needs_staging = false;
+    return qv_require("context", context);
+}
+
+/* Adds a tensor whose dtype, shape and device have been checked. `slot` is the address of a data
+ * pointer; NULL means that the body takes the tensor as it is, strides and all. */
+qv_status qv_bind(qv_operation *op, const char *name, const qv_tensor *tensor, qv_access access,
+                  void *slot);
+
+/* The same, for a tensor that must live where the op's other tensors do. */
+qv_status qv_bind_local(qv_operation *op, const char *name, const qv_tensor *tensor,
+                        qv_access access, void *slot);
+
+/* Checks and adds an argument. An absent optional one leaves its slot alone. */
+static inline qv_status qv_add(qv_operation *op, qv_access access, const char *name,
+                               const qv_tensor *tensor, qv_accepted accepted, qv_pattern pattern,
+                               void *slot) {
+    QV_TRY(qv_expect(name, tensor, accepted, pattern));
+    return tensor ? qv_bind_local(op, name, tensor, access, slot) : QV_OK;
+}
+
+static inline qv_status qv_input(qv_operation *op, const char *name, const qv_tensor *tensor,
+                                 qv_accepted accepted, qv_pattern pattern, void *slot) {
+    return qv_add(op, QV_READ, name, tensor, accepted, pattern, slot);
+}
+
+static inline qv_status qv_output(qv_operation *op, const char *name, qv_tensor *tensor,
+                                  qv_accepted accepted, qv_pattern pattern, void *slot) {
+    return qv_add(op, QV_WRITE, name, tensor, accepted, pattern, slot);
+}
+
+/* Refuses overlaps, then runs `body` unless every output is empty. `args` holds the slots. */
+qv_status qv_run(qv_operation *op, qv_body body, const void *args);
+
+/* For a body: a temporary matrix that lasts across its back-end ops. */
+void *qv_temporary(qv_operation *op, qv_dtype dtype, int64_t rows, int64_t columns);
+
+static inline qv_status qv_finish_dispatch(qv_operation *op, qv_status status) {
+    op->call.scratch_used = op->scratch_held;
+    return qv_report(&op->call, status);
+}
+
+/* For a body: runs one back-end op and takes its scratch back. */
+#define QV_DISPATCH(op, name, args) qv_finish_dispatch(op, (op)->backend->name(&(op)->call, args))
+
+/* Elements of some shape at an address, as a copy sees them. */
+typedef struct qv_elements {
+    void *data;
+    qv_dtype dtype;
+    const int64_t *strides; /* NULL: packed */
+} qv_elements;
+
+static inline qv_elements qv_elements_of(const qv_tensor *tensor) {
+    return (qv_elements){tensor->data, tensor->dtype, qv_strides(tensor)};
+}
+
+/* For a body: copies as many elements as `shaped` has, in its shape. */
+qv_status qv_copy_elements(qv_operation *op, const qv_tensor *shaped, qv_elements source,
+                           qv_elements destination);
+
+#endif

@@ -1,0 +1,107 @@
+/* Every struct that an op takes, described for the bindings. */
+#include "errors.h"
+#include "options.h"
+
+/* A field's kind follows from its C type, so the two can't disagree. */
+/* clang-format off */
+#define KIND_OF(member)                                                                            \
+    _Generic(member,                                                                               \
+        bool: QV_FIELD_BOOL, int32_t: QV_FIELD_I32, int64_t: QV_FIELD_I64, uint64_t: QV_FIELD_U64, \
+        float: QV_FIELD_F32, double: QV_FIELD_F64,                                                 \
+        const qv_tensor *: QV_FIELD_INPUT, qv_tensor *: QV_FIELD_OUTPUT)
+#define FIELD(type, name) {#name, KIND_OF(((type *)0)->name), offsetof(type, name), NULL, NULL}
+#define CHOICE(type, name, choices) {#name, QV_FIELD_ENUM, offsetof(type, name), choices, NULL}
+/* clang-format on */
+
+#define DESCRIBE(info, type, defaults, ...)                                                        \
+    static void info##_fill(void *value) {                                                         \
+        *(type *)value = defaults;                                                                 \
+    }                                                                                              \
+    static const qv_field_info info##_fields[] = {__VA_ARGS__};                                    \
+    const qv_struct_info info = {#type, sizeof(type), info##_fill, QV_COUNT_OF(info##_fields),     \
+                                 info##_fields}
+
+/* clang-format off */
+DESCRIBE(qv_activation_options_info, qv_activation_options, qv_activation_defaults(),
+    CHOICE(qv_activation_options, activation, qv_activation_names));
+
+DESCRIBE(qv_dense_options_info, qv_dense_options, qv_dense_defaults(),
+    CHOICE(qv_dense_options, activation, qv_activation_names),
+    FIELD(qv_dense_options, heuristic),
+    FIELD(qv_dense_options, allow_tf32));
+
+DESCRIBE(qv_int8_options_info, qv_int8_options, qv_int8_defaults(),
+    FIELD(qv_int8_options, threshold),
+    CHOICE(qv_int8_options, mode, qv_int8_mode_names),
+    CHOICE(qv_int8_options, backward, qv_int8_backward_names),
+    CHOICE(qv_int8_options, activation, qv_activation_names));
+
+DESCRIBE(qv_int8_quantize_options_info, qv_int8_quantize_options, qv_int8_quantize_defaults(),
+    FIELD(qv_int8_quantize_options, threshold));
+
+DESCRIBE(qv_layout_options_info, qv_layout_options, qv_layout_defaults(),
+    CHOICE(qv_layout_options, layout, qv_layout_names),
+    FIELD(qv_layout_options, transpose));
+
+DESCRIBE(qv_blockwise_options_info, qv_blockwise_options, qv_blockwise_defaults(),
+    FIELD(qv_blockwise_options, block_size),
+    CHOICE(qv_blockwise_options, book, qv_code_book_names),
+    FIELD(qv_blockwise_options, custom_book));
+
+DESCRIBE(qv_cross_entropy_options_info, qv_cross_entropy_options, qv_cross_entropy_defaults(),
+    FIELD(qv_cross_entropy_options, ignore_index),
+    FIELD(qv_cross_entropy_options, grad_scale));
+
+DESCRIBE(qv_optimizer_options_info, qv_optimizer_options,
+         qv_optimizer_defaults(((qv_optimizer_options *)value)->method),
+    CHOICE(qv_optimizer_options, method, qv_optimizer_method_names),
+    FIELD(qv_optimizer_options, lr),
+    FIELD(qv_optimizer_options, lr_tensor),
+    FIELD(qv_optimizer_options, beta1),
+    FIELD(qv_optimizer_options, beta2),
+    FIELD(qv_optimizer_options, beta3),
+    FIELD(qv_optimizer_options, eps),
+    FIELD(qv_optimizer_options, weight_decay),
+    FIELD(qv_optimizer_options, decoupled_decay),
+    FIELD(qv_optimizer_options, maximize),
+    FIELD(qv_optimizer_options, skip_zeros),
+    FIELD(qv_optimizer_options, stochastic_rounding),
+    FIELD(qv_optimizer_options, nesterov),
+    CHOICE(qv_optimizer_options, bias_correction, qv_bias_correction_names),
+    FIELD(qv_optimizer_options, dampening),
+    FIELD(qv_optimizer_options, lr_decay),
+    FIELD(qv_optimizer_options, initial_accumulator),
+    FIELD(qv_optimizer_options, alpha),
+    FIELD(qv_optimizer_options, alpha_warmup),
+    FIELD(qv_optimizer_options, beta3_warmup),
+    FIELD(qv_optimizer_options, trust_coefficient),
+    FIELD(qv_optimizer_options, max_weight_norm),
+    FIELD(qv_optimizer_options, max_trust_ratio),
+    FIELD(qv_optimizer_options, clip_percentile),
+    FIELD(qv_optimizer_options, block_size));
+
+DESCRIBE(qv_optimizer_entry_info, qv_optimizer_entry,
+         (qv_optimizer_entry){.size = sizeof(qv_optimizer_entry)},
+    {"options", QV_FIELD_OPTIONS, offsetof(qv_optimizer_entry, options), NULL,
+     &qv_optimizer_options_info},
+    FIELD(qv_optimizer_entry, param),
+    FIELD(qv_optimizer_entry, grad),
+    FIELD(qv_optimizer_entry, step),
+    FIELD(qv_optimizer_entry, first),
+    FIELD(qv_optimizer_entry, first_scales),
+    FIELD(qv_optimizer_entry, second),
+    FIELD(qv_optimizer_entry, second_scales),
+    FIELD(qv_optimizer_entry, slow),
+    FIELD(qv_optimizer_entry, slow_scales),
+    FIELD(qv_optimizer_entry, trust),
+    FIELD(qv_optimizer_entry, norm_history),
+    FIELD(qv_optimizer_entry, seed));
+
+DESCRIBE(qv_step_options_info, qv_step_options, qv_step_defaults(),
+    FIELD(qv_step_options, max_grad_norm),
+    FIELD(qv_step_options, loss_scale),
+    FIELD(qv_step_options, overflow),
+    FIELD(qv_step_options, detect_overflow),
+    FIELD(qv_step_options, grad_norm),
+    FIELD(qv_step_options, chunk_size));
+/* clang-format on */
