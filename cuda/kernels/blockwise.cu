@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(THREADS)
 
     const int block_size = int(args.format.block_size), block_shift = __ffs(block_size) - 1;
     const Place<RUN_OF<T>> place(threadIdx.x, block_size);
-    for_own_tiles(args.format.count, [&](int64_t offset, int length) {
+    for_own_tiles(args.format.count, [&](int64_t offset, uint32_t length) {
         Held<T> held;
         held.load(static_cast<const T *>(args.x) + offset, place, length);
         float x[HELD];
@@ -127,14 +127,14 @@ __global__ void __launch_bounds__(THREADS)
 
     const int block_size = int(args.format.block_size), block_shift = __ffs(block_size) - 1;
     const Place<RUN_OF<T>> place(threadIdx.x, block_size);
-    for_own_tiles(args.format.count, [&](int64_t offset, int length) {
+    for_own_tiles(args.format.count, [&](int64_t offset, uint32_t length) {
         if (place.first >= length) return;
         const float scale = args.scales[(offset + place.first) >> block_shift];
         Codes codes;
         codes.load(args.codes + offset, place, length);
         float x[HELD];
 #pragma unroll
-        for (int i = 0; i < HELD; i++) x[i] = __fmul_rn(values[code_at(codes, i)], scale) + mean;
+        for (int i = 0; i < HELD; i++) x[i] = __fmul_rn(look_up(values, codes, i), scale) + mean;
         Held<T> held;
         held.round_from(x);
         held.store(static_cast<T *>(args.x) + offset, place, length);

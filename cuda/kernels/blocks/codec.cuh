@@ -24,8 +24,14 @@ __device__ void copy_table(Table &shared, const Table &global) {
     }
 }
 
-__device__ inline uint32_t code_at(const Codes &codes, int i) {
-    return __byte_perm(codes.words[i / 4], 0, 0x4440 + i % 4);
+template <class Word>
+__device__ Word at_byte_offset(const Word *table, uint32_t offset) {
+    return *reinterpret_cast<const Word *>(reinterpret_cast<const char *>(table) + offset);
+}
+
+// values[code i]. A dot product picks the byte and scales it in one instruction of the multiplier.
+__device__ inline float look_up(const float *values, const Codes &codes, int i) {
+    return at_byte_offset(values, __dp4a(codes.words[i / 4], 4u << (i % 4 * 8), 0u));
 }
 
 // Byte 2 of the result is the level nearest to x, taken as 0 below 0 or if NaN, and as 1 above.
@@ -33,7 +39,7 @@ __device__ inline uint32_t level_word(const uint32_t *bins, float x) {
     // This factor moves QV_FIRST_BIN to bin 0, where everything smaller lands too.
     static_assert(QV_FIRST_BIN == 103 << 7);
     const uint32_t bits = __float_as_uint(fabsf(__saturatef(x)) * 0x1p-103f);
-    return bins[bits >> 16] + bits;
+    return at_byte_offset(bins, __dp2a_lo(bits, 4u << 8, 0u)) + bits; // bins[bits >> 16]
 }
 
 __device__ inline uint32_t pack_levels(const uint32_t (&words)[4]) {
@@ -93,21 +99,24 @@ __device__ inline Codes unsigned_codes(const uint32_t *bins, const float (&x)[HE
 // qv_encode_second_moment() of each value.
 __device__ inline Codes second_moment_codes(const uint32_t *bins, const float (&x)[HELD],
                                             float inverse_scale) {
-    const uint32_t least = inverse_scale > 0.0f ? 1u << 16 : 0u;
+    const int level_one = inverse_scale > 0.0f ? 1 << 16 : 0;
     return gather_levels([&](int i) {
-        const uint32_t word = level_word(bins, x[i] * inverse_scale);
-        return x[i] > 0.0f ? max(word, least) : word;
+        // Scaled so, the bits of any positive number reach level_one.
+        const int least = min(__float_as_int(x[i] * 0x1p16f), level_one);
+        return uint32_t(max(int(level_word(bins, x[i] * inverse_scale)), least));
     });
 }
 
 // Turns the levels whose bit is set in `chosen` into those of qv_encode_toward_zero().
-__device__ inline void round_toward_zero(Codes &levels, const float *values, const float (&x)[HELD],
-                                         float inverse_scale, uint32_t chosen) {
+__device__ inline Codes round_toward_zero(const Codes &levels, const float *values,
+                                          const float (&x)[HELD], float inverse_scale,
+                                          uint32_t chosen) {
+    Codes lowered = levels;
 #pragma unroll
     for (int i = 0; i < HELD; i++) {
         const float limit = fabsf(x[i] * inverse_scale) * QV_TOWARD_ZERO_SLACK;
-        if ((chosen >> i & 1) && values[QV_SIGNED_ZERO_CODE + code_at(levels, i)] > limit) {
-            levels.words[i / 4] -= 1u << (i % 4 * 8);
-        }
+        const bool overshoots = look_up(values + QV_SIGNED_ZERO_CODE, levels, i) > limit;
+        if (overshoots && (chosen >> i & 1)) lowered.words[i / 4] -= 1u << (i % 4 * 8);
     }
+    return lowered;
 }

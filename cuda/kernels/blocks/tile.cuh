@@ -22,22 +22,22 @@ constexpr int RUN_OF = 16 / sizeof(T);
 // Where a thread's values lie in the tile.
 template <int RUN>
 struct Place {
-    int team, first;
+    uint32_t team, first;
 
-    __device__ Place(int thread, int block_size) : team(min(block_size / HELD, WARP)) {
-        const int member = thread & (team - 1);
+    __device__ Place(uint32_t thread, int block_size) : team(min(block_size / HELD, WARP)) {
+        const uint32_t member = thread & (team - 1);
         first = (thread - member) * HELD + member * RUN;
     }
-    __device__ int of(int i) const { return first + i / RUN * RUN * team + i % RUN; }
-    __device__ bool lies_within(int length) const { return of(HELD - 1) < length; }
-    __device__ bool starts_block(int block_size, int length) const {
+    __device__ uint32_t of(int i) const { return first + i / RUN * RUN * team + i % RUN; }
+    __device__ bool lies_within(uint32_t length) const { return of(HELD - 1) < length; }
+    __device__ bool starts_block(int block_size, uint32_t length) const {
         return (first & (block_size - 1)) == 0 && first < length;
     }
 };
 
 // How many values the tile at `offset` has.
-__device__ inline int tile_length(int64_t count, int64_t offset) {
-    return count - offset < TILE ? static_cast<int>(count - offset) : TILE;
+__device__ inline uint32_t tile_length(int64_t count, int64_t offset) {
+    return count - offset < TILE ? uint32_t(count - offset) : TILE;
 }
 
 // Nonzero if runs of `array` can't be moved whole.
@@ -92,27 +92,28 @@ struct Held {
 
     // For any alignment and length. Values past the end get the bits `padding`.
     template <int RUN>
-    __device__ void load_each(const T *tile, Place<RUN> place, int length, Bits padding) {
+    __device__ void load_each(const T *tile, Place<RUN> place, uint32_t length, Bits padding) {
 #pragma unroll
         for (int i = 0; i < HELD; i++) {
             const Bits *run = reinterpret_cast<const Bits *>(tile) + place.of(i - i % RUN);
-            const uint32_t value = place.of(i) < length ? run[i % RUN] : padding;
+            const uint32_t value = place.of(i) < length ? load_global(run + i % RUN) : padding;
             words[i / PER_WORD] =
                 i % PER_WORD == 0 ? value : words[i / PER_WORD] | value << (i % PER_WORD * BITS);
         }
     }
 
     template <int RUN>
-    __device__ void store_each(T *tile, Place<RUN> place, int length) const {
+    __device__ void store_each(T *tile, Place<RUN> place, uint32_t length) const {
 #pragma unroll
         for (int i = 0; i < HELD; i++) {
             Bits *run = reinterpret_cast<Bits *>(tile) + place.of(i - i % RUN);
-            if (place.of(i) < length) run[i % RUN] = words[i / PER_WORD] >> (i % PER_WORD * BITS);
+            const Bits value = words[i / PER_WORD] >> (i % PER_WORD * BITS);
+            if (place.of(i) < length) store_global(run + i % RUN, value);
         }
     }
 
     template <int RUN>
-    __device__ void load(const T *tile, Place<RUN> place, int length) {
+    __device__ void load(const T *tile, Place<RUN> place, uint32_t length) {
         if (place.lies_within(length) && !misalignment<RUN>(tile)) {
             load_runs(tile, place);
         } else {
@@ -121,7 +122,7 @@ struct Held {
     }
 
     template <int RUN>
-    __device__ void store(T *tile, Place<RUN> place, int length) const {
+    __device__ void store(T *tile, Place<RUN> place, uint32_t length) const {
         if (place.lies_within(length) && !misalignment<RUN>(tile)) {
             store_runs(tile, place);
         } else {
@@ -140,6 +141,13 @@ struct Held {
             const __half2 pair = reinterpret_cast<const __half2 &>(word);
             return i % 2 ? __high2float(pair) : __low2float(pair);
         }
+    }
+
+    __device__ float sum_of_squares() const {
+        float sum = 0.0f;
+#pragma unroll
+        for (int i = 0; i < HELD; i++) sum = fmaf((*this)[i], (*this)[i], sum);
+        return sum;
     }
 
     __device__ void round_from(const float (&values)[HELD]) {

@@ -17,7 +17,7 @@ struct Operands {
     const Place<RUN> place;
     const uint32_t present; // bit k: there is a moment k
     int64_t offset;         // of the tile in its tensor
-    int length;
+    uint32_t length;
     bool in_runs; // this thread's values are all there, and aligned
 
     T *param_tile;
@@ -89,7 +89,7 @@ struct Operands {
     __device__ float moment(const Book *books, int k, int i) const {
         if (k >= MOMENTS || !(present >> k & 1)) return 0.0f;
         if constexpr (QUANTIZED) {
-            return __fmul_rn(books[book_of(k)].values[code_at(moments[k], i)], scales[k]);
+            return __fmul_rn(look_up(books[book_of(k)].values, moments[k], i), scales[k]);
         } else {
             return moments[k][i];
         }

@@ -48,11 +48,12 @@ __device__ uint32_t tensor_of_tile(const qv_step_plan &plan, uint32_t tile) {
 // A warp's sum of (factor x)^2 over a tile. With `saw_non_finite`, x is a gradient: squares that
 // aren't finite are left out, and a NaN or Inf is reported.
 template <class T>
-__device__ double sum_tile_squares(const T *tile, int length, float factor,
+__device__ double sum_tile_squares(const T *tile, uint32_t length, float factor,
                                    uint32_t *saw_non_finite) {
     double sum = 0.0;
 #pragma unroll 1
-    for (int thread = threadIdx.x % WARP; thread / WARP * WARP_VALUES < length; thread += WARP) {
+    for (uint32_t thread = threadIdx.x % WARP; thread / WARP * WARP_VALUES < length;
+         thread += WARP) {
         const Place<RUN_OF<T>> place(thread, WARP_VALUES);
         Held<T> x;
         x.load(tile, place, length);

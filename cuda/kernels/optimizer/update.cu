@@ -10,25 +10,23 @@ namespace {
 // is LAMB's, with update_decay 0.
 struct AdamFamily {
     static constexpr int MOMENTS = 2;
-    static constexpr int RESIDENT_CTAS = 3;
 
     __device__ static uint32_t moments(const qv_step_batch &) { return (1 << MOMENTS) - 1; }
 
     template <class Body>
-    __device__ static void with_method(const qv_step_batch &, Body body) {
-        body(QV_OPTIMIZER_LAMB);
+    __device__ static uint32_t with_method(const qv_step_batch &, Body body) {
+        return body(QV_OPTIMIZER_LAMB);
     }
 };
 
 struct OtherFamily {
     static constexpr int MOMENTS = QV_MOMENT_COUNT;
-    static constexpr int RESIDENT_CTAS = 2;
 
     __device__ static uint32_t moments(const qv_step_batch &batch) { return batch.moments; }
 
     // Each inlined call sees a constant. LARS's rule is SGD's, with other coefficients.
     template <class Body>
-    __device__ static void with_method(const qv_step_batch &batch, Body body) {
+    __device__ static uint32_t with_method(const qv_step_batch &batch, Body body) {
         switch (batch.method) {
         case QV_OPTIMIZER_LION:
             return body(QV_OPTIMIZER_LION);
@@ -44,6 +42,10 @@ struct OtherFamily {
     }
 };
 
+// CTAs on a multiprocessor: as many as leave a thread the registers for its values.
+template <class Stored, class Family>
+constexpr int RESIDENT_CTAS = sizeof(Stored) == 1 && std::is_same_v<Family, AdamFamily> ? 3 : 2;
+
 // The tensor that has `tile`, which is `tensor` or a later one. A warp tries 32 at a time.
 __device__ uint32_t advance_to_tile(const qv_step_plan &plan, uint32_t tensor, uint32_t tile) {
     for (;;) {
@@ -54,35 +56,74 @@ __device__ uint32_t advance_to_tile(const qv_step_plan &plan, uint32_t tensor, u
     }
 }
 
-// Calls body(tensor, tile) for this CTA's tiles, with a barrier before each. CTAs stay, to load
-// their tables once, and draw tickets, since multiprocessors get unequal shares of the bandwidth.
-template <class Body>
+// Calls body(operands, rule, tile) for this CTA's tiles, with a barrier before each. CTAs stay, to
+// load their tables once, and draw tickets, as multiprocessors get unequal shares of the bandwidth.
+template <class T, class Stored, class Family, class Body>
 __device__ void for_drawn_tiles(const qv_step_plan &plan, const qv_step_batch &batch, Body body) {
     __shared__ uint32_t tickets[2];
     const uint32_t last_ticket = batch.end_tile - batch.first_tile - 1;
     uint32_t tensor = batch.first_tensor, tile = batch.first_tile + blockIdx.x;
     __syncthreads();
     for (int turn = 0; tile < batch.end_tile; turn ^= 1) {
-        uint32_t ticket = 0;
-        if (threadIdx.x == 0) ticket = atomicInc(&plan.totals->tickets, last_ticket);
         tensor = advance_to_tile(plan, tensor, tile);
-        body(tensor, tile);
-        if (threadIdx.x == 0) tickets[turn] = ticket;
+        const qv_tensor_rule rule = plan.rules[tensor];
+        Operands<T, Stored, Family::MOMENTS> operands(plan, batch, Family::moments(batch), tensor,
+                                                      tile);
+        if (threadIdx.x == 0) tickets[turn] = atomicInc(&plan.totals->tickets, last_ticket);
+        body(operands, rule, tile);
         __syncthreads();
         tile = batch.first_tile + gridDim.x + tickets[turn];
     }
 }
 
-template <class Operands, class Book>
-__device__ qv_step_element element_at(const Operands &operands, const Book *books, int i) {
-    return {operands.param[i], operands.moment(books, QV_MOMENT_FIRST, i),
-            operands.moment(books, QV_MOMENT_SECOND, i), operands.moment(books, QV_MOMENT_SLOW, i)};
+// Whether qv_step_scalar() is sure to skip none of a thread's elements. Clipping only shrinks.
+template <class Operands>
+__device__ bool none_is_skipped(const Operands &operands, const qv_step_coefficients &c) {
+    const float bound = c.unscale * c.unscale * operands.gradient.sum_of_squares() +
+                        c.coupled_decay * c.coupled_decay * operands.param.sum_of_squares();
+    return bound <= FLT_MAX / 4 && !c.skip_zeros;
 }
 
-constexpr int MEASURING_CTAS = 4;
+// Steps a thread's elements, handing each to take(i, element, update). Bit i of the result says
+// that element i's first moment rounds toward zero.
+template <class Operands, class Book, class Take>
+__device__ uint32_t step_elements(qv_optimizer_method method, const qv_step_coefficients &c,
+                                  const Operands &operands, const Book *books, Take take) {
+    const auto element = [&](int i) -> qv_step_element {
+        return {operands.param[i], operands.moment(books, QV_MOMENT_FIRST, i),
+                operands.moment(books, QV_MOMENT_SECOND, i),
+                operands.moment(books, QV_MOMENT_SLOW, i)};
+    };
+    if (!none_is_skipped(operands, c)) {
+        uint32_t stopped = 0;
+#pragma unroll
+        for (int i = 0; i < HELD; i++) {
+            qv_step_element e = element(i);
+            const qv_step_outcome outcome = qv_step_scalar(method, &c, operands.gradient[i], &e);
+            stopped |= uint32_t(outcome.toward_zero) << i;
+            take(i, e, outcome.update);
+        }
+        return stopped;
+    }
+
+    // The same without its tests and branches, which would take a third of the instructions.
+    uint32_t moving = ~0u;
+#pragma unroll
+    for (int i = HELD - 1; i >= 0; i--) {
+        qv_step_element e = element(i);
+        if (method == QV_OPTIMIZER_ADAGRAD) e.second += c.initial_second;
+        const float g = qv_step_gradient(&c, c.unscale * operands.gradient[i], e.param);
+        const float update = qv_step_advance(method, &c, g, &e);
+        e.param = qv_step_descend(&c, e.param, update);
+        const float margin = fmaf(QV_STOPPED_GRADIENT, fabsf(e.first), -fabsf(g));
+        moving = __funnelshift_l(__float_as_uint(margin), moving, 1); // shifts its sign in
+        take(i, e, update);
+    }
+    return qv_step_rounds_toward_zero(method) ? ~moving : 0;
+}
 
 template <class T, class Stored>
-__global__ void __launch_bounds__(THREADS, MEASURING_CTAS)
+__global__ void __launch_bounds__(THREADS, RESIDENT_CTAS<Stored, AdamFamily>)
     measure_updates(const qv_step_plan plan, const qv_step_batch batch) {
     __shared__ struct alignas(16) {
         float values[QV_CODE_BOOK_SIZE];
@@ -91,28 +132,23 @@ __global__ void __launch_bounds__(THREADS, MEASURING_CTAS)
     if (qv_step_is_skipped(&plan)) return;
     for (int b = 0; b < QV_BOOK_COUNT; b++) copy_table(books[b].values, plan.books[b].values);
 
-    for_drawn_tiles(plan, batch, [&](uint32_t tensor, uint32_t tile) {
-        const qv_step_coefficients c = plan.rules[tensor].coefficients;
-        const Operands<T, Stored, AdamFamily::MOMENTS> operands(
-            plan, batch, AdamFamily::moments(batch), tensor, tile);
-        float param = 0.0f, update = 0.0f;
-#pragma unroll
-        for (int i = 0; i < HELD; i++) {
-            qv_step_element e = element_at(operands, books, i);
-            param = fmaf(e.param, e.param, param);
-            const float u = qv_step_scalar(QV_OPTIMIZER_LAMB, &c, operands.gradient[i], &e).update;
-            update = fmaf(u, u, update);
-        }
-        const float2 sums = {reduce_warp(param, Sum{}), reduce_warp(update, Sum{})};
-        if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = sums;
-        __syncthreads();
-        if (threadIdx.x == 0) {
-            qv_squares squares{};
-            for (const float2 part : of_warp)
-                squares = {squares.param + part.x, squares.other + part.y};
-            plan.tile_squares[tile] = squares;
-        }
-    });
+    for_drawn_tiles<T, Stored, AdamFamily>(
+        plan, batch, [&](auto &operands, const qv_tensor_rule &rule, uint32_t tile) {
+            const float param = operands.param.sum_of_squares();
+            float update = 0.0f;
+            step_elements(
+                QV_OPTIMIZER_LAMB, rule.coefficients, operands, books,
+                [&](int, const qv_step_element &, float u) { update = fmaf(u, u, update); });
+            const float2 sums = {reduce_warp(param, Sum{}), reduce_warp(update, Sum{})};
+            if (threadIdx.x % WARP == 0) of_warp[threadIdx.x / WARP] = sums;
+            __syncthreads();
+            if (threadIdx.x == 0) {
+                qv_squares squares{};
+                for (const float2 part : of_warp)
+                    squares = {squares.param + part.x, squares.other + part.y};
+                plan.tile_squares[tile] = squares;
+            }
+        });
 }
 
 // Orders a signed moment's candidates for a block's scale as qv_signed_block_scale() does: by
@@ -151,7 +187,7 @@ __device__ void requantize(Operands &operands, const float (&moments)[MOMENTS][H
         }
         Codes levels = magnitude_levels(book.bins, moments[k], inverse);
         if (k == QV_MOMENT_FIRST && stopped) {
-            round_toward_zero(levels, book.values, moments[k], inverse, stopped);
+            levels = round_toward_zero(levels, book.values, moments[k], inverse, stopped);
         }
         operands.moments[k] = signed_codes(levels, moments[k], inverse);
     });
@@ -170,7 +206,7 @@ __device__ void round_stochastically(Operands &operands, const float (&params)[H
 }
 
 template <class T, class Stored, class Family>
-__global__ void __launch_bounds__(THREADS, Family::RESIDENT_CTAS)
+__global__ void __launch_bounds__(THREADS, RESIDENT_CTAS<Stored, Family>)
     update(const qv_step_plan plan, const qv_step_batch batch) {
     using Tile = Operands<T, Stored, Family::MOMENTS>;
     __shared__ __align__(16) qv_gpu_book books[QV_BOOK_COUNT];
@@ -179,43 +215,31 @@ __global__ void __launch_bounds__(THREADS, Family::RESIDENT_CTAS)
         for (int b = 0; b < QV_BOOK_COUNT; b++) copy_table(books[b], plan.books[b]);
     }
 
-    for_drawn_tiles(plan, batch, [&](uint32_t tensor, uint32_t tile) {
-        const qv_tensor_rule rule = plan.rules[tensor];
-        Tile operands(plan, batch, Family::moments(batch), tensor, tile);
-        qv_step_element elements[HELD];
+    for_drawn_tiles<T, Stored, Family>(
+        plan, batch, [&](Tile &operands, const qv_tensor_rule &rule, uint32_t) {
+            float params[HELD], moments[Family::MOMENTS][HELD];
+            const auto keep = [&](int i, const qv_step_element &e, float) {
+                const float of_element[QV_MOMENT_COUNT] = {e.first, e.second, e.slow};
+                params[i] = e.param;
 #pragma unroll
-        for (int i = 0; i < HELD; i++) elements[i] = element_at(operands, books, i);
+                for (int k = 0; k < Family::MOMENTS; k++) moments[k][i] = of_element[k];
+            };
+            const uint32_t stopped = Family::with_method(batch, [&](qv_optimizer_method method) {
+                return step_elements(method, rule.coefficients, operands, books, keep);
+            });
 
-        uint32_t stopped = 0;
-        Family::with_method(batch, [&](qv_optimizer_method method) {
-#pragma unroll
-            for (int i = 0; i < HELD; i++) {
-                const qv_step_outcome outcome =
-                    qv_step_scalar(method, &rule.coefficients, operands.gradient[i], &elements[i]);
-                if (outcome.toward_zero) stopped |= 1u << i;
+            operands.param.round_from(params);
+            if constexpr (std::is_same_v<T, bf16>) {
+                if (rule.stochastic_rounding)
+                    round_stochastically(operands, params, rule.random_key);
             }
+            if constexpr (Tile::QUANTIZED) {
+                requantize(operands, moments, stopped, books, batch.block_size);
+            } else {
+                operands.for_moments([&](int k) { operands.moments[k].round_from(moments[k]); });
+            }
+            operands.store(batch.block_size);
         });
-
-        float params[HELD], moments[Family::MOMENTS][HELD];
-#pragma unroll
-        for (int i = 0; i < HELD; i++) {
-            const qv_step_element &e = elements[i];
-            const float of_element[QV_MOMENT_COUNT] = {e.first, e.second, e.slow};
-            params[i] = e.param;
-#pragma unroll
-            for (int k = 0; k < Family::MOMENTS; k++) moments[k][i] = of_element[k];
-        }
-        operands.param.round_from(params);
-        if constexpr (std::is_same_v<T, bf16>) {
-            if (rule.stochastic_rounding) round_stochastically(operands, params, rule.random_key);
-        }
-        if constexpr (Tile::QUANTIZED) {
-            requantize(operands, moments, stopped, books, batch.block_size);
-        } else {
-            operands.for_moments([&](int k) { operands.moments[k].round_from(moments[k]); });
-        }
-        operands.store(batch.block_size);
-    });
 }
 
 // Calls body(T{}, Stored{}).
@@ -238,7 +262,7 @@ cudaError_t launch_resident(const qv_gpu *gpu, int ctas, Kernel kernel, const qv
 QV_LAUNCHER qv_launch_measure_updates(const qv_gpu *gpu, const qv_step_plan *plan,
                                       const qv_step_batch *batch) {
     return with_types(*batch, [&](auto type, auto stored) {
-        return launch_resident(gpu, MEASURING_CTAS,
+        return launch_resident(gpu, RESIDENT_CTAS<decltype(stored), AdamFamily>,
                                measure_updates<decltype(type), decltype(stored)>, *plan, *batch);
     });
 }
@@ -248,7 +272,7 @@ QV_LAUNCHER qv_launch_update(const qv_gpu *gpu, const qv_step_plan *plan,
     const auto launch_family = [&](auto family) {
         using Family = decltype(family);
         return with_types(*batch, [&](auto type, auto stored) {
-            return launch_resident(gpu, Family::RESIDENT_CTAS,
+            return launch_resident(gpu, RESIDENT_CTAS<decltype(stored), Family>,
                                    update<decltype(type), decltype(stored), Family>, *plan, *batch);
         });
     };
