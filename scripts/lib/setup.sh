@@ -1,0 +1,192 @@
+# Set-up shared by the scripts. Sourcing it goes to the repository's root.
+#
+# A tool is taken from PATH, else from a package manager that is there, else it is named and the
+# script stops. Python packages go to .venv (or $QUAVER_VENV), and builds to build/NAME.
+set -euo pipefail
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+cd "$root"
+
+venv=${QUAVER_VENV:-$root/.venv}
+python=$venv/bin/python
+conda_prefix=$venv/conda
+PATH=$PATH:$venv/bin
+
+say() { printf '== %s\n' "$*" >&2; }
+have() { command -v "$1" >/dev/null; }
+
+fail() {
+    printf 'error: %s\n' "$*" >&2
+    exit 1
+}
+
+# Runs a command and shows its output only if it fails.
+quietly() {
+    local output
+    output=$("$@" 2>&1) && return
+    printf '%s\n' "$output" >&2
+    return 1
+}
+
+use_conda_prefix() {
+    [[ -d $conda_prefix ]] || return 0
+    export PATH=$PATH:$conda_prefix/bin
+    export CPATH=${CPATH:+$CPATH:}$conda_prefix/include
+    export PKG_CONFIG_PATH=${PKG_CONFIG_PATH:+$PKG_CONFIG_PATH:}$conda_prefix/lib/pkgconfig
+}
+use_conda_prefix
+
+apt_install() {
+    local as_root=(env DEBIAN_FRONTEND=noninteractive)
+    have apt-get || return 1
+    if ((EUID != 0)); then
+        sudo -n true 2>/dev/null || return 1
+        as_root=(sudo -n "${as_root[@]}")
+    fi
+    say "installing $* with apt-get"
+    local install=("${as_root[@]}" apt-get install -y --no-install-recommends "$@")
+    "${install[@]}" &>/dev/null || { quietly "${as_root[@]}" apt-get update && quietly "${install[@]}"; }
+}
+
+conda_install() {
+    local manager verb=create
+    [[ -d $conda_prefix ]] && verb=install
+    for manager in micromamba mamba conda; do
+        have "$manager" || continue
+        say "installing $* from conda-forge"
+        quietly "$manager" "$verb" -y -p "$conda_prefix" --override-channels -c conda-forge "$@" ||
+            return 1
+        use_conda_prefix
+        return
+    done
+    return 1
+}
+
+# provide DEBIAN_PACKAGES CONDA_PACKAGES CHECK...: makes CHECK pass, if a package manager can.
+# shellcheck disable=SC2086 # the package lists are split on purpose
+provide() {
+    local debian=$1 conda=$2
+    shift 2
+    "$@" && return
+    apt_install $debian && "$@" && return
+    [[ -n $conda ]] && conda_install $conda && "$@"
+}
+
+# The same, but the script can't go on without it.
+require() {
+    provide "$@" || fail "please install the Debian package $1${2:+ or the conda-forge package $2}"
+}
+
+compiles() { printf '%s\n' "$@" | "${CC:-cc}" -x c -fsyntax-only - 2>/dev/null; }
+has_header() { compiles '#include <stdarg.h>' '#include <stddef.h>' '#include <stdint.h>' '#include <setjmp.h>' "#include <$1>"; }
+
+find_python() {
+    local candidate
+    for candidate in python3 python3.13 python3.12 python3.11; do
+        "$candidate" -c 'import ensurepip, sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || continue
+        base_python=$candidate
+        return
+    done
+    return 1
+}
+
+need_venv() {
+    "$python" -m pip --version &>/dev/null && return
+    require python3-venv 'python>=3.11' find_python
+    say "making a Python environment in $venv"
+    "$base_python" -m venv "$venv"
+}
+
+# need_python_packages REQUIREMENT...: pip asks no index if they are all there.
+need_python_packages() {
+    need_venv
+    "$python" -m pip install --no-index "$@" &>/dev/null && return
+    say "installing $*"
+    quietly "$python" -m pip install "$@" || fail "pip couldn't install $*"
+}
+
+# Any torch that is already in the environment is kept.
+need_torch() {
+    need_venv
+    "$python" -m pip show torch &>/dev/null || need_python_packages 'torch==2.13.0' numpy
+}
+
+has_recent_meson() {
+    have meson && have ninja && printf '1.3\n%s\n' "$(meson --version)" | sort -C -V
+}
+
+need_build_tools() {
+    require 'gcc libc6-dev' c-compiler has_header stdio.h
+    if ! has_recent_meson; then
+        need_python_packages 'meson>=1.3' ninja
+        PATH=$venv/bin:$PATH
+    fi
+    provide libsimde-dev simde has_header simde/simde-common.h ||
+        say "SIMDe (libsimde-dev) is missing: building without the 128-bit CPU tier"
+}
+
+need_cmocka() {
+    require pkg-config pkg-config have pkg-config
+    require libcmocka-dev cmocka pkg-config --exists cmocka
+}
+
+# Puts nvcc on PATH, from NVIDIA's Python packages if need be. Fails where there are none.
+provide_nvcc() {
+    local toolkit=$venv/cuda
+    have nvcc && return
+    if [[ ! -x $toolkit/nvidia/cu13/bin/nvcc ]]; then
+        need_venv
+        say "installing nvcc from NVIDIA's Python packages"
+        quietly "$python" -m pip install --upgrade --target "$toolkit" \
+            nvidia-{cuda-nvcc,cuda-crt,cuda-runtime,cuda-cccl,nvvm}'==13.0.*' || return 1
+    fi
+    provide g++ cxx-compiler have g++ || return 1
+    PATH=$PATH:$toolkit/nvidia/cu13/bin
+}
+
+# Sets cuda_option for Meson. nvcc takes minutes, which only a machine with a GPU is asked to spend.
+choose_cuda() {
+    cuda_option=-Dcuda=disabled
+    nvidia-smi -L 2>/dev/null | grep '^GPU' >/dev/null || return 0
+    if provide_nvcc; then
+        cuda_option=-Dcuda=enabled
+    else
+        say "there is a GPU but no nvcc: building for the CPU only"
+    fi
+}
+
+# configure NAME [MESON_OPTION...]: sets up build/NAME, afresh if its options have changed.
+configure() {
+    local folder=build/$1
+    shift
+    [[ -f $folder/build.ninja && $(cat "$folder/options" 2>/dev/null) == "$*" ]] && return
+    rm -rf "$folder"
+    quietly meson setup "$folder" "$@" || return 1
+    printf '%s\n' "$*" >"$folder/options"
+}
+
+# compile NAME [TARGET...]: shows progress on a terminal, and elsewhere only what went wrong.
+compile() {
+    local folder=build/$1
+    shift
+    say "building $folder"
+    if [[ -t 2 ]]; then ninja -C "$folder" "$@" >&2; else ninja --quiet -C "$folder" "$@" >&2; fi
+}
+
+has_python_header() {
+    "$python" -c 'import os, sys, sysconfig
+sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))'
+}
+
+# Builds the Python package into build/package and puts that on PYTHONPATH. Call choose_cuda first.
+use_python_package() {
+    need_build_tools
+    need_python_packages 'meson-python>=0.16' 'meson>=1.3' ninja numpy
+    require python3-dev '' has_python_header
+    say "building the Python package"
+    rm -rf build/package
+    PATH=$venv/bin:$PATH quietly "$python" -m pip install --no-deps --no-build-isolation \
+        --target build/package --config-settings=build-dir=build/wheel \
+        --config-settings=setup-args="$cuda_option" . || return 1
+    export PYTHONPATH=$root/build/package${PYTHONPATH:+:$PYTHONPATH}
+}
