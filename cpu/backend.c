@@ -21,6 +21,10 @@ const qv_backend *qv_cpu_backend(void) {
         .version = QV_VERSION,
         .open = open_session,
         .close = free,
+        .blockwise_quantize = qv_cpu_blockwise_quantize,
+        .blockwise_dequantize = qv_cpu_blockwise_dequantize,
+        .finite_mean = qv_cpu_finite_mean,
+        .optimizer_step = qv_cpu_optimizer_step,
     };
     return &backend;
 }

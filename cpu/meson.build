@@ -1,6 +1,8 @@
 cpu_sources = files(
   '../core/interface/backend/code_book.c',
   'backend.c',
+  'ops/blockwise.c',
+  'ops/optimizer.c',
   'runtime/features.c',
   'runtime/parallel.c',
   'runtime/pool.c',
@@ -10,6 +12,8 @@ cpu_sources = files(
 
 # Built once for each vector instruction set; kernels/kernels.h lists them.
 vector_families = files(
+  'kernels/blockwise.c',
+  'kernels/optimizer.c',
   'kernels/rows.c',
 )
 

@@ -13,18 +13,26 @@ harness = files(
   'harness/compare.c',
   'harness/placement.c',
   'harness/runner.c',
+  'optimizer/books.c',
+  'optimizer/check_step.c',
+  'optimizer/parameter.c',
+  'optimizer/reference.c',
   'reference/int8.c',
   'reference/layers.c',
 )
 
 # A file is a suite, named as the file is.
 suites = files(
+  'blockwise.c',
   'int8_backward.c',
   'int8_extremes.c',
   'int8_linear.c',
   'int8_outliers.c',
   'int8_primitives.c',
   'layouts.c',
+  'optimizer_lists.c',
+  'optimizer_methods.c',
+  'optimizer_rounding.c',
 )
 
 quaver_tests = executable(

@@ -4,7 +4,8 @@
 
 /* X(member, struct tag), for the families built once a vector instruction set. The family's header
  * defines the struct, and its source `const struct tag QV_TIERED(tag)`. */
-#define QV_VECTOR_FAMILIES(X) X(rows, qv_row_kernels)
+#define QV_VECTOR_FAMILIES(X)                                                                      \
+    X(blockwise, qv_blockwise_kernels) X(optimizer, qv_optimizer_kernels) X(rows, qv_row_kernels)
 
 typedef struct qv_cpu_kernels {
 #define QV_DECLARE_FAMILY(member, tag) const struct tag *member;

@@ -8,10 +8,13 @@
 
 #include "backend/host_device.h"
 
+#define QV_RANDOM_FACTOR_1 0x85EBCA6Bu
+#define QV_RANDOM_FACTOR_2 0xC2B2AE35u
+
 /* MurmurHash3's finalizer, less its last shift, which leaves the top 16 bits as they are. */
 QV_HOST_DEVICE uint32_t qv_random_mix(uint32_t x) {
-    x = (x ^ (x >> 16)) * 0x85EBCA6Bu;
-    return (x ^ (x >> 13)) * 0xC2B2AE35u;
+    x = (x ^ (x >> 16)) * QV_RANDOM_FACTOR_1;
+    return (x ^ (x >> 13)) * QV_RANDOM_FACTOR_2;
 }
 
 /* Once for a tensor and step. */

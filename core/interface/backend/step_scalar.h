@@ -1,4 +1,4 @@
-/* The whole optimizer step of one element; the GPU runs it, and the CPU's scalar tier. */
+/* The whole optimizer step of one element, as a GPU thread runs it. */
 #ifndef QV_BACKEND_STEP_SCALAR_H
 #define QV_BACKEND_STEP_SCALAR_H
 

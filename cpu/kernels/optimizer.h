@@ -1,0 +1,42 @@
+/* An optimizer step's passes over elements [begin, end) of a tensor, where `begin` starts a block.
+ */
+#ifndef QV_CPU_KERNELS_OPTIMIZER_H
+#define QV_CPU_KERNELS_OPTIMIZER_H
+
+#include "backend/code_book.h"
+#include "backend/step_coefficients.h"
+
+/* A tensor with all that is fixed for this step. */
+typedef struct qv_tensor_step {
+    const qv_step_tensor *tensor;
+    const qv_optimizer_options *options;
+    qv_step_coefficients coefficients;
+    uint32_t random_key;
+    const qv_book_tables *books[2]; /* by qv_code_book */
+} qv_tensor_step;
+
+/* Sums of squares. Each pass sets its own. */
+typedef struct qv_step_sums {
+    double gradient, param, update;
+    bool overflow; /* a stored gradient is NaN or Inf */
+} qv_step_sums;
+
+/* Where a block's new moments wait for their scales. The gaps keep the rows, which are walked
+ * together, out of each other's cache sets. */
+typedef struct qv_step_workspace {
+    float moments[QV_MOMENT_COUNT][QV_MAX_BLOCK_SIZE + 256];
+    int32_t toward_zero[QV_MAX_BLOCK_SIZE]; /* a mask */
+} qv_step_workspace;
+
+typedef struct qv_optimizer_kernels {
+    /* Sets `gradient` and `overflow`. */
+    void (*measure_gradient)(const qv_tensor_step *step, int64_t begin, int64_t end,
+                             qv_step_sums *sums);
+    /* Sets `param`, and for LAMB `update`, from moments that it advances but doesn't store. */
+    void (*measure_trust)(const qv_tensor_step *step, int64_t begin, int64_t end,
+                          qv_step_sums *sums);
+    void (*update)(const qv_tensor_step *step, int64_t begin, int64_t end,
+                   qv_step_workspace *workspace);
+} qv_optimizer_kernels;
+
+#endif

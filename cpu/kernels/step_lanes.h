@@ -1,0 +1,42 @@
+/* backend/step_rule.h and step_random.h over vectors. */
+#ifndef QV_CPU_KERNELS_STEP_LANES_H
+#define QV_CPU_KERNELS_STEP_LANES_H
+
+#include "backend/step_random.h"
+#include "simd/elements.h"
+
+#define QV_STEP_VECTOR_LANES
+typedef vf qv_lanes;
+
+QV_INLINE vf qv_lanes_scale_add(float factor, vf x, vf addend) {
+    return vf_fma(vf_splat(factor), x, addend);
+}
+
+QV_INLINE vf qv_lanes_over_root(vf numerator, vf second, float root_weight, float eps) {
+    return numerator / qv_lanes_scale_add(root_weight, vf_sqrt(second), vf_splat(eps));
+}
+
+QV_INLINE vf qv_lanes_sign(vf x) {
+    return vf_from_int((x < 0.0f) - (x > 0.0f));
+}
+
+QV_INLINE vf qv_lanes_at_most(vf x, float limit) {
+    return vf_min(x, vf_splat(limit));
+}
+
+#include "backend/step_rule.h"
+
+/* The lanes whose square isn't finite in a or in b: 2^64 and up, or NaN. */
+QV_INLINE vi vf_square_overflows(vf a, vf b) {
+    return vi_max((vi)vf_abs(a), (vi)vf_abs(b)) > ((127 + 64) << 23) - 1;
+}
+
+/* qv_round_bf16_stochastic() for counters that go up from `counter`. */
+QV_INLINE vi vi_round_bf16_stochastic(vf v, uint32_t counter) {
+    vu noise = counter + (vu)vi_lane_numbers();
+    noise = (noise ^ (noise >> 16)) * QV_RANDOM_FACTOR_1;
+    noise = (noise ^ (noise >> 13)) * QV_RANDOM_FACTOR_2;
+    return vi_select(v != v, (vi)v | 0x400000, (vi)((vu)v + (noise >> 16))) >> 16;
+}
+
+#endif

@@ -1,0 +1,177 @@
+/* An optimizer step: up to three passes (gradient norms, trust ratios, update), each one job over
+ * the spans of all tensors. A span has its own sums, which are added in order, so no result depends
+ * on the threads. */
+#include "kernels/optimizer.h"
+
+#include "backend/step_clipping.h"
+#include "backend/step_random.h"
+#include "ops/ops.h"
+
+/* A span is whole blocks of any size. */
+enum { SPAN_LENGTH = QV_MAX_BLOCK_SIZE, COST_A_VALUE = 4 };
+
+typedef enum step_pass { MEASURE_GRADIENTS, MEASURE_TRUST, UPDATE } step_pass;
+
+typedef struct step_job {
+    const qv_optimizer_step_args *args;
+    const qv_optimizer_kernels *kernels;
+    step_pass pass;
+    bool needs_global_norm;
+    int64_t span_count, span_cost;
+    qv_tensor_step *steps;
+    int64_t *first_spans; /* of each tensor, and then span_count */
+    qv_step_sums *sums;   /* of each span, if a pass measures */
+    qv_step_workspace *workspaces;
+} step_job;
+
+static bool takes_part(const step_job *job, step_pass pass, const qv_optimizer_options *options) {
+    if (pass == MEASURE_TRUST) return qv_step_has_trust(options->method);
+    return pass == UPDATE || job->needs_global_norm || qv_clips_percentile(options) ||
+           options->method == QV_OPTIMIZER_LARS;
+}
+
+static bool is_needed(const step_job *job, step_pass pass) {
+    for (size_t group = 0; group < job->args->group_count; group++)
+        if (takes_part(job, pass, &job->args->groups[group].options)) return true;
+    return false;
+}
+
+/* The last tensor that starts at or before `span`, which passes over the empty ones. */
+static size_t tensor_of(const step_job *job, int64_t span) {
+    size_t low = 0, high = job->args->tensor_count;
+    while (high - low > 1) {
+        const size_t middle = low + (high - low) / 2;
+        *(job->first_spans[middle] <= span ? &low : &high) = middle;
+    }
+    return low;
+}
+
+static void run_spans(const void *shared, int32_t worker, int64_t begin, int64_t end) {
+    const step_job *job = shared;
+    size_t tensor = tensor_of(job, begin);
+    for (int64_t span = begin; span < end; span++) {
+        while (job->first_spans[tensor + 1] <= span) tensor++;
+        const qv_tensor_step *step = &job->steps[tensor];
+        if (!takes_part(job, job->pass, step->options)) continue;
+        const int64_t start = (span - job->first_spans[tensor]) * SPAN_LENGTH;
+        const int64_t stop = qv_min(start + SPAN_LENGTH, step->tensor->count);
+        if (job->pass == MEASURE_GRADIENTS)
+            job->kernels->measure_gradient(step, start, stop, &job->sums[span]);
+        else if (job->pass == MEASURE_TRUST)
+            job->kernels->measure_trust(step, start, stop, &job->sums[span]);
+        else
+            job->kernels->update(step, start, stop, &job->workspaces[worker]);
+    }
+}
+
+static void run_pass(const qv_call *call, step_job *job, step_pass pass) {
+    job->pass = pass;
+    if (is_needed(job, pass)) qv_parallel(call, job->span_count, job->span_cost, run_spans, job);
+}
+
+static qv_step_sums total_of(const step_job *job, size_t first_tensor, size_t end_tensor) {
+    qv_step_sums total = {0};
+    for (int64_t span = job->first_spans[first_tensor]; span < job->first_spans[end_tensor];
+         span++) {
+        total.gradient += job->sums[span].gradient;
+        total.param += job->sums[span].param;
+        total.update += job->sums[span].update;
+        total.overflow |= job->sums[span].overflow;
+    }
+    return total;
+}
+
+static void plan_tensors(step_job *job) {
+    const qv_optimizer_step_args *args = job->args;
+    const float unscale = qv_step_unscale(args->loss_scale);
+    job->first_spans[0] = 0;
+    for (size_t i = 0; i < args->tensor_count; i++) {
+        const qv_step_tensor *tensor = &args->tensors[i];
+        const qv_step_group *group = &args->groups[tensor->group];
+        const int32_t number = qv_step_number(*tensor->step);
+        const double lr = group->lr ? *group->lr : group->options.lr;
+        job->steps[i] = (qv_tensor_step){
+            tensor,
+            &group->options,
+            qv_step_coefficients_for(&group->options, number, lr, unscale),
+            qv_random_key(tensor->seed, number),
+            {qv_dynamic_book(QV_CODE_BOOK_SIGNED), qv_dynamic_book(QV_CODE_BOOK_UNSIGNED)}};
+        job->first_spans[i + 1] = job->first_spans[i] + qv_divide_up(tensor->count, SPAN_LENGTH);
+    }
+}
+
+/* Puts `entry` in the history of a tensor whose step has been counted, and gives its factor. */
+static double clip_by_percentile(const qv_tensor_step *step, float entry) {
+    float *history = step->tensor->norm_history;
+    for (int32_t slot = 0; slot < QV_NORM_HISTORY_LENGTH; slot++)
+        if (qv_history_writes(*step->tensor->step, slot)) history[slot] = entry;
+    for (int32_t slot = 0; slot < QV_NORM_HISTORY_LENGTH; slot++)
+        if (qv_history_rank(history, slot) == step->options->clip_percentile)
+            return qv_percentile_clip(entry, history[slot]);
+    return 1.0; /* only a history with NaNs lacks a rank */
+}
+
+static void count_steps_and_clip(const step_job *job, double global_clip) {
+    for (size_t i = 0; i < job->args->tensor_count; i++) {
+        qv_tensor_step *step = &job->steps[i];
+        *step->tensor->step = qv_step_number(*step->tensor->step);
+        double clip = global_clip;
+        if (qv_clips_percentile(step->options)) {
+            const double squares = total_of(job, i, i + 1).gradient;
+            clip *= clip_by_percentile(step, qv_history_entry(squares, global_clip));
+        }
+        step->coefficients.clip = (float)clip;
+    }
+}
+
+static void apply_trust_ratios(const step_job *job) {
+    for (size_t i = 0; i < job->args->tensor_count; i++) {
+        qv_tensor_step *step = &job->steps[i];
+        if (!qv_step_has_trust(step->options->method)) continue;
+        const qv_step_sums sums = total_of(job, i, i + 1);
+        const double other =
+            step->options->method == QV_OPTIMIZER_LARS ? sums.gradient : sums.update;
+        const qv_trust trust = qv_step_trust(&step->coefficients, step->options, sums.param, other);
+        if (step->tensor->trust) memcpy(step->tensor->trust, &trust, sizeof trust);
+    }
+}
+
+/* Counts the spans and takes the scratch. */
+static step_job new_job(qv_call *call, const qv_optimizer_step_args *args) {
+    step_job job = {.args = args, .kernels = qv_kernels(call)->optimizer};
+    job.needs_global_norm = args->max_grad_norm > 0 || args->grad_norm || args->detect_overflow;
+    int64_t values = 0;
+    for (size_t i = 0; i < args->tensor_count; i++) {
+        job.span_count += qv_divide_up(args->tensors[i].count, SPAN_LENGTH);
+        values += args->tensors[i].count;
+    }
+    job.span_cost = COST_A_VALUE * (values / qv_max(job.span_count, 1));
+    const int64_t tensors = (int64_t)args->tensor_count;
+    const bool measures = is_needed(&job, MEASURE_GRADIENTS) || is_needed(&job, MEASURE_TRUST);
+    job.steps = qv_scratch(call, tensors, sizeof *job.steps);
+    job.first_spans = qv_scratch(call, tensors + 1, sizeof *job.first_spans);
+    job.workspaces = qv_scratch(call, qv_parallel_workers(call, job.span_count, job.span_cost),
+                                sizeof *job.workspaces);
+    if (measures) job.sums = qv_scratch(call, job.span_count, sizeof *job.sums);
+    if (measures && !call->sizing) memset(job.sums, 0, (size_t)job.span_count * sizeof *job.sums);
+    return job;
+}
+
+qv_status qv_cpu_optimizer_step(qv_call *call, const qv_optimizer_step_args *args) {
+    step_job job = new_job(call, args);
+    if (call->sizing) return QV_OK;
+    plan_tensors(&job);
+
+    run_pass(call, &job, MEASURE_GRADIENTS);
+    qv_step_sums total = {0};
+    if (job.needs_global_norm) total = total_of(&job, 0, args->tensor_count);
+    if (args->grad_norm) *args->grad_norm = (float)sqrt(total.gradient);
+    if (args->detect_overflow) *args->overflow = total.overflow ? 1.0f : 0.0f;
+    if (args->overflow && *args->overflow != 0) return QV_OK;
+    count_steps_and_clip(&job, qv_global_clip(args->max_grad_norm, total.gradient));
+
+    run_pass(call, &job, MEASURE_TRUST);
+    apply_trust_ratios(&job);
+    run_pass(call, &job, UPDATE);
+    return QV_OK;
+}

@@ -1,0 +1,153 @@
+/* Holds what a step wrote to the reference and to the contract's rounding rules. */
+#include <float.h>
+
+#include "reference.h"
+
+static const char *const moment_names[] = {"first", "second", "slow"};
+static const double norm_bound = 5e-6;
+
+static bool expect_between(const char *what, int64_t index, double value, double low, double high) {
+    return EXPECT(value >= low && value <= high, "%s[%lld] is %.9g, not from %.9g to %.9g", what,
+                  (long long)index, value, low, high);
+}
+
+static void expect_values(const parameter *p, const wanted_element *wanted) {
+    const qv_dtype dtype = p->param->dtype;
+    const bool stochastic = p->options->stochastic_rounding && dtype == QV_BF16;
+    for (int64_t i = 0; i < p->param->count; i++) {
+        bounded x = wanted[i].param;
+        /* Half a bf16 step more lets either neighbour pass, and no other value. */
+        if (stochastic && !wanted[i].skipped && x.value != 0)
+            x.slack += ldexp(1, ilogb(x.value) - 8);
+        if (!expect_between("param", i, get(p->param, i), round_to(dtype, x.value - x.slack),
+                            round_to(dtype, x.value + x.slack)))
+            return;
+    }
+}
+
+static void expect_float_moment(const parameter *p, int moment, const wanted_element *wanted) {
+    for (int64_t i = 0; i < p->param->count; i++) {
+        const bounded x = wanted[i].moments[moment];
+        if (!expect_between(moment_names[moment], i, moment_at(p, moment, i), x.value - x.slack,
+                            x.value + x.slack))
+            return;
+    }
+}
+
+/* The scale is the block's entry of largest magnitude, with its sign. */
+static bool is_block_scale(double scale, int moment, const wanted_element *block, int64_t count) {
+    bool reached = false;
+    for (int64_t i = 0; i < count; i++) {
+        const bounded x = block[i].moments[moment];
+        if (fabs(x.value) - x.slack > fmax(fabs(scale), 0x1p-120)) return false;
+        reached |= fabs(x.value - scale) <= x.slack;
+    }
+    return scale == 0 || (reached && fabs(scale) >= 0x1p-120);
+}
+
+static int code_toward_zero(const float *book, double x) {
+    const int below = code_at_most(book, x);
+    return x < 0 && book[below] < x ? below + 1 : below;
+}
+
+/* The codes that the contract allows. An element within rounding of a rule's limit may go both
+ * ways. */
+static void allowed_codes(const parameter *p, int moment, const wanted_element *e, double scale,
+                          int *low, int *high) {
+    const float *book = book_values(book_of(moment));
+    const bounded m = e->moments[moment];
+    const double x = scale != 0 ? m.value / scale : 0;
+    const double slack = scale != 0 ? m.slack / fabs(scale) + 12 * FLT_EPSILON * fabs(x) : 0;
+    *low = nearest_code(book, x - slack);
+    *high = nearest_code(book, x + slack);
+    if (moment == SECOND && scale > 0 && m.value > 0) {
+        if (*low == 0 && m.value > m.slack) *low = 1;
+        if (*high == 0) *high = 1;
+    }
+    const qv_optimizer_method method = p->options->method;
+    if (moment != FIRST || e->skipped ||
+        (method != QV_OPTIMIZER_ADAM && method != QV_OPTIMIZER_LAMB))
+        return;
+    const double excess = fabs(e->gradient.value) - fabs(m.value) / 256;
+    const double doubt = e->gradient.slack + m.slack;
+    if (excess > doubt) return;
+    const int inner_low = code_toward_zero(book, x - slack);
+    const int inner_high = code_toward_zero(book, x + slack);
+    if (excess < -doubt || inner_low < *low) *low = inner_low;
+    if (excess < -doubt || inner_high > *high) *high = inner_high;
+}
+
+static void expect_coded_moment(const parameter *p, int moment, const wanted_element *wanted) {
+    const int64_t count = p->param->count, size = p->options->block_size;
+    for (int64_t start = 0; start < count; start += size) {
+        const int64_t end = start + size < count ? start + size : count;
+        const double scale = get(p->scales[moment], start / size);
+        if (!EXPECT(is_block_scale(scale, moment, wanted + start, end - start),
+                    "%s: %.9g isn't the scale of block %lld", moment_names[moment], scale,
+                    (long long)(start / size)))
+            return;
+        for (int64_t i = start; i < end; i++) {
+            int low, high;
+            allowed_codes(p, moment, &wanted[i], scale, &low, &high);
+            if (!expect_between(moment_names[moment], i, get(p->moments[moment], i), low, high))
+                return;
+        }
+    }
+}
+
+static void expect_stepped(const parameter *p, const parameter *before, double loss_scale,
+                           double global_clip) {
+    const wanted_step wanted = reference_step(before, loss_scale, global_clip);
+    CHECK(get(p->step, 0) == get(before->step, 0) + 1);
+    expect_same("grad", p->grad, before->grad);
+    if (p->trust) expect_elements("trust", p->trust, wanted.trust, norm_bound, 0);
+    if (p->norm_history)
+        expect_elements("norm_history", p->norm_history, wanted.norm_history, norm_bound, 0);
+    expect_values(p, wanted.elements);
+    for (int moment = 0; moment < MOMENT_COUNT; moment++) {
+        if (p->scales[moment]) {
+            expect_coded_moment(p, moment, wanted.elements);
+        } else if (p->moments[moment]) {
+            expect_float_moment(p, moment, wanted.elements);
+        }
+    }
+}
+
+void check_step(const parameter *list, size_t count, const step_controls *controls) {
+    const step_controls c = controls ? *controls : (step_controls){0};
+    const double loss_scale = c.loss_scale ? get(c.loss_scale, 0) : 1;
+    parameter *before = allocate_zeroed((int64_t)count, sizeof *before);
+    double squares = 0;
+    for (size_t i = 0; i < count; i++) {
+        before[i] = copy_parameter(&list[i]);
+        squares += gradient_squares(&list[i], loss_scale);
+    }
+    if (!run_step(list, count, controls)) return;
+
+    const double norm = sqrt(squares);
+    if (c.grad_norm)
+        expect_between("grad_norm", 0, get(c.grad_norm, 0), norm * (1 - norm_bound),
+                       norm * (1 + norm_bound));
+    if (c.overflow) CHECK(get(c.overflow, 0) == 0);
+    const double clip = c.max_grad_norm > 0 ? fmin(1, c.max_grad_norm / (norm + 1e-6)) : 1;
+    for (size_t i = 0; i < count; i++) {
+        const int failures = failure_count();
+        if (list[i].grad) {
+            expect_stepped(&list[i], &before[i], loss_scale, clip);
+        } else {
+            expect_same_parameter(&list[i], &before[i]);
+        }
+        EXPECT(failure_count() == failures, "that is entry %zu: %s, %lld of %s, step %g", i,
+               method_name(list[i].options->method), (long long)list[i].param->count,
+               qv_dtype_name(list[i].param->dtype), get(before[i].step, 0) + 1);
+    }
+}
+
+void check_steps(parameter *list, size_t count, const step_controls *controls, int steps) {
+    const double loss_scale = controls && controls->loss_scale ? get(controls->loss_scale, 0) : 1;
+    for (int step = 0; step < steps; step++) {
+        for (size_t i = 0; i < count; i++)
+            draw_gradient(&list[i], loss_scale * exp(-1 + 0.5 * random_gaussian()));
+        check_step(list, count, controls);
+    }
+}

@@ -1,0 +1,205 @@
+/* Each method and option for one tensor, step by step against float64. */
+#include "optimizer/reference.h"
+
+/* Runs the block with `o` as the method's options, then checks steps with both kinds of state. */
+#define VARIANT(method, changes)                                                                   \
+    CASE("%s %s", method_name(method), #changes) {                                                 \
+        qv_optimizer_options *o = lively_options(method);                                          \
+        changes;                                                                                   \
+        check_variant(o);                                                                          \
+    }
+
+static void check_variant(const qv_optimizer_options *options) {
+    EACH_STATE_WIDTH(bits) CASE("%d-bit", bits) {
+        parameter p = new_parameter(options, QV_F32, SHAPE(811), bits);
+        check_steps(&p, 1, NULL, 5);
+    }
+}
+
+TEST(every_method_dtype_and_state) {
+    EACH_METHOD(method) EACH_FLOAT(dtype) EACH_STATE_WIDTH(bits) {
+        CASE("%s %s %d-bit", method_name(method), qv_dtype_name(dtype), bits) {
+            parameter p = new_parameter(lively_options(method), dtype, SHAPE(3, 1499), bits);
+            check_steps(&p, 1, NULL, 4);
+        }
+    }
+}
+
+TEST(every_block_size_and_length) {
+    EACH_METHOD(method) EACH_BLOCK_SIZE(size) {
+        CASE("%s block %d", method_name(method), (int)size) {
+            qv_optimizer_options *options = lively_options(method);
+            options->block_size = size;
+            const int64_t counts[] = {1, 31, size, 2 * size + 1, size + 2021};
+            parameter list[COUNT(counts)];
+            for (size_t i = 0; i < COUNT(counts); i++)
+                list[i] = new_parameter(options, (qv_dtype)random_below(3), SHAPE(counts[i]), 8);
+            check_steps(list, COUNT(list), NULL, 2);
+        }
+    }
+}
+
+TEST(any_strides_and_alignment) {
+    EACH_PLACEMENT(how)
+        EACH_FLOAT(dtype) EACH_STATE_WIDTH(bits) {
+                CASE("%s %s %d-bit", placement_name(how), qv_dtype_name(dtype), bits) {
+                    use_placement(how);
+                    parameter list[] = {new_parameter(lively_options(QV_OPTIMIZER_ADEMAMIX), dtype,
+                                                      SHAPE(13, 67), bits),
+                                        new_parameter(lively_options(QV_OPTIMIZER_LAMB), dtype,
+                                                      SHAPE(2, 5, 64), bits)};
+                    check_steps(list, COUNT(list), &(step_controls){.max_grad_norm = 1}, 2);
+                }
+            }
+}
+
+TEST(options_of_every_method) {
+    EACH_METHOD(method) {
+        VARIANT(method, *o = qv_optimizer_defaults(method));
+        VARIANT(method, o->maximize = true);
+        VARIANT(method, o->weight_decay = 0);
+        VARIANT(method, o->lr = 0);
+        VARIANT(method, o->lr_tensor = in(filled(QV_F32, SHAPE(1), 0.07)));
+        if (method != QV_OPTIMIZER_LARS) VARIANT(method, o->decoupled_decay = !o->decoupled_decay);
+        if (method != QV_OPTIMIZER_ADAGRAD) VARIANT(method, o->beta1 = 0);
+    }
+}
+
+TEST(options_of_adam_and_lamb) {
+    for (qv_optimizer_method method = QV_OPTIMIZER_ADAM; method <= QV_OPTIMIZER_LAMB; method++) {
+        VARIANT(method, o->bias_correction = QV_BIAS_CORRECTION_MOMENTS; o->eps = 0.1);
+        VARIANT(method, o->bias_correction = QV_BIAS_CORRECTION_NONE; o->eps = 0.1);
+        VARIANT(method, o->bias_correction = QV_BIAS_CORRECTION_RATE; o->eps = 0.1);
+        VARIANT(method, o->beta2 = 0.5);
+    }
+}
+
+TEST(options_of_the_trust_ratio) {
+    for (qv_optimizer_method method = QV_OPTIMIZER_LAMB; method <= QV_OPTIMIZER_LARS; method++) {
+        VARIANT(method, o->trust_coefficient = 0.02);
+        VARIANT(method, o->max_weight_norm = 0.5);
+        VARIANT(method, o->max_weight_norm = 0);
+        VARIANT(method, o->max_trust_ratio = 0.01);
+    }
+}
+
+TEST(options_of_the_other_methods) {
+    VARIANT(QV_OPTIMIZER_LION, o->beta2 = 0.6);
+    VARIANT(QV_OPTIMIZER_SGD, o->nesterov = true);
+    VARIANT(QV_OPTIMIZER_SGD, o->dampening = 0.3);
+    VARIANT(QV_OPTIMIZER_RMSPROP, o->beta2 = 0.7; o->eps = 0.1);
+    VARIANT(QV_OPTIMIZER_ADAGRAD, o->lr_decay = 0.3; o->eps = 0.1);
+    VARIANT(QV_OPTIMIZER_ADAGRAD, o->initial_accumulator = 0.4);
+    VARIANT(QV_OPTIMIZER_ADEMAMIX, o->beta3 = 0.95; o->alpha = 2);
+    VARIANT(QV_OPTIMIZER_ADEMAMIX, o->beta3 = 0.95; o->alpha_warmup = 4);
+    VARIANT(QV_OPTIMIZER_ADEMAMIX, o->beta3_warmup = 4);
+}
+
+TEST(late_steps) {
+    EACH_METHOD(method) CASE("%s", method_name(method)) {
+        parameter p = new_parameter(lively_options(method), QV_F32, SHAPE(300), 8);
+        check_steps(&p, 1, NULL, 1);
+        set(p.step, 0, 700);
+        check_steps(&p, 1, NULL, 1);
+        set(p.step, 0, INT32_MAX - 1);
+        check_steps(&p, 1, NULL, 1);
+    }
+}
+
+TEST(zero_weights_or_gradients_give_trust_ratio_one) {
+    for (qv_optimizer_method method = QV_OPTIMIZER_LAMB; method <= QV_OPTIMIZER_LARS; method++)
+        CASE("%s", method_name(method)) {
+            qv_optimizer_options *options = lively_options(method);
+            options->weight_decay = 0;
+            parameter list[3];
+            for (int i = 0; i < 3; i++) list[i] = new_parameter(options, QV_F32, SHAPE(500), 8);
+            fill(list[0].param, 0);
+            fill(list[1].grad, 0);
+            list[2].trust = NULL; /* it is optional */
+            check_step(list, COUNT(list), NULL);
+            CHECK(get(list[0].trust, 2) == 1 && get(list[1].trust, 2) == 1);
+        }
+}
+
+/* Lone elements, a whole block and the tensor's last element. */
+static void spoil_gradient(parameter *p, const double *values, int64_t count) {
+    for (int64_t i = 0; i < 40; i++) set(p->grad, random_below(p->grad->count), values[i % count]);
+    for (int64_t i = 512; i < 768; i++) set(p->grad, i, values[i % count]);
+    set(p->grad, p->grad->count - 1, values[0]);
+}
+
+static void check_skipping(const qv_optimizer_options *options, const double *values,
+                           int64_t count) {
+    EACH_FLOAT(dtype) EACH_STATE_WIDTH(bits) CASE("%s %d-bit", qv_dtype_name(dtype), bits) {
+            parameter p = new_parameter(options, dtype, SHAPE(1301), bits);
+            const step_controls controls = {.max_grad_norm = 5,
+                                            .grad_norm = zeros(QV_F32, SHAPE(1))};
+            for (int step = 0; step < 3; step++) {
+                draw_gradient(&p, 0.5);
+                if (step != 1) spoil_gradient(&p, values, count);
+                check_step(&p, 1, &controls);
+            }
+        }
+}
+
+TEST(non_finite_gradients_are_skipped) {
+    const double values[] = {NAN, INFINITY, -INFINITY, 0x1p64, -3e38};
+    EACH_METHOD(method) CASE("%s", method_name(method)) {
+        check_skipping(lively_options(method), values, COUNT(values));
+    }
+}
+
+TEST(zero_gradients_are_skipped_on_request_only) {
+    const double values[] = {0.0, -0.0};
+    EACH_METHOD(method) for (int skip = 0; skip < 2; skip++) {
+        CASE("%s skip_zeros %d", method_name(method), skip) {
+            qv_optimizer_options *options = lively_options(method);
+            options->skip_zeros = skip;
+            if (method == QV_OPTIMIZER_ADAGRAD) options->initial_accumulator = 0.1;
+            check_skipping(options, values, COUNT(values));
+        }
+    }
+}
+
+TEST(a_non_finite_weight_spares_its_neighbours) {
+    EACH_METHOD(method) CASE("%s", method_name(method)) {
+        parameter p = new_parameter(lively_options(method), QV_F32, SHAPE(600), 8);
+        set(p.param, 7, NAN);
+        set(p.param, 599, INFINITY);
+        for (int step = 0; step < 2; step++) run_step(&p, 1, NULL);
+        for (int64_t i = 0; i < p.param->count; i++)
+            EXPECT(!isfinite(get(p.param, i)) == (i == 7 || i == 599), "param[%d] is %g", (int)i,
+                   get(p.param, i));
+    }
+}
+
+TEST(gradients_of_any_magnitude) {
+    const double deviations[] = {0, 1e-30, 1e-17, 1e-6, 1e15};
+    EACH_METHOD(method) for (size_t i = 0; i < COUNT(deviations); i++) {
+        CASE("%s %g", method_name(method), deviations[i]) {
+            qv_optimizer_options *options = lively_options(method);
+            options->weight_decay = 0;
+            if (method == QV_OPTIMIZER_LAMB || method == QV_OPTIMIZER_LARS) {
+                if (deviations[i] == 1e-30) continue; /* its norm underflows f32, as in torch */
+            }
+            parameter p = new_parameter(options, QV_F32, SHAPE(700), 8);
+            for (int step = 0; step < 2; step++) {
+                draw_gradient(&p, deviations[i]);
+                check_step(&p, 1, NULL);
+            }
+        }
+    }
+}
+
+TEST(adamw_decays_before_it_steps) {
+    qv_optimizer_options options = qv_optimizer_defaults(QV_OPTIMIZER_ADAM);
+    options.lr = 0.1;
+    options.weight_decay = 0.5;
+    EACH_STATE_WIDTH(bits) CASE("%d-bit", bits) {
+        parameter p = new_parameter(&options, QV_F32, SHAPE(4096), bits);
+        fill(p.param, 1);
+        fill(p.grad, 1);
+        run_step(&p, 1, NULL);
+        expect_elements("param", p.param, to_matrix(filled(QV_F32, SHAPE(1), 0.85)), 1e-6, 0);
+    }
+}
