@@ -26,7 +26,7 @@ struct alignas(16) DynamicEncoder {
     }
 };
 
-// Sorts the caller's book, and searches its midpoints. Equal entries share the first one's code.
+// Sorts the caller's book, and searches its midpoints.
 struct CustomEncoder {
     float sorted[QV_CODE_BOOK_SIZE];
     float midpoints[QV_CODE_BOOK_SIZE];
@@ -35,16 +35,15 @@ struct CustomEncoder {
     __device__ void load(const qv_blockwise_format &format, const qv_gpu_book *) {
         const int code = threadIdx.x;
         const float entry = format.custom_book[code];
-        int rank = 0, first_equal = code;
+        int rank = 0;
         for (int other = 0; other < QV_CODE_BOOK_SIZE; other++) {
             const float value = format.custom_book[other];
             rank += value < entry || (value == entry && other < code);
-            if (value == entry) first_equal = min(first_equal, other);
         }
         sorted[rank] = entry;
-        code_of_rank[rank] = first_equal;
+        code_of_rank[rank] = code;
         __syncthreads();
-        if (code > 0) midpoints[code] = __fmaf_rd(0.5f, sorted[code - 1], 0.5f * sorted[code]);
+        if (code > 0) midpoints[code] = sorted[code - 1] / 2 + sorted[code] / 2;
     }
 
     __device__ Codes encode(const float (&x)[HELD], float inverse_scale) const {
