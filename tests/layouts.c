@@ -30,14 +30,17 @@ static int64_t offset_in(qv_layout layout, const array *tiled, int64_t r, int64_
     return r * tiled->columns + c;
 }
 
+static int64_t offset_of(const qv_layout_options *options, const array *tiled, int64_t r,
+                         int64_t c) {
+    return options->transpose ? offset_in(options->layout, tiled, c, r)
+                              : offset_in(options->layout, tiled, r, c);
+}
+
 static array *tiled_by_formula(const array *a, const qv_layout_options *options) {
     array *tiled = zeros(a->dtype, tiled_shape(a, options));
     for (int64_t r = 0; r < a->rows; r++)
-        for (int64_t c = 0; c < a->columns; c++) {
-            const int64_t offset = options->transpose ? offset_in(options->layout, tiled, c, r)
-                                                      : offset_in(options->layout, tiled, r, c);
-            set(tiled, offset, get(a, r * a->columns + c));
-        }
+        for (int64_t c = 0; c < a->columns; c++)
+            set(tiled, offset_of(options, tiled, r, c), get(a, r * a->columns + c));
     return tiled;
 }
 
@@ -84,7 +87,7 @@ TEST(layouts_follow_their_formulas_both_ways) {
             CASE("%dx%d", sizes[i][0], sizes[i][1]) check_layouts(sizes[i][0], sizes[i][1]);
 }
 
-/* Worked out by hand, so that the formulas above can't share a slip with the library's. */
+/* Fixed numbers, so that the formulas above can't share a slip with the library's. */
 TEST(a_known_element_lands_at_its_known_offsets) {
     static const int64_t offsets[] = {11 * 40 + 37, 1413, 1685, 2405};
     array *a = zeros(QV_I8, SHAPE(33, 40));
@@ -115,4 +118,31 @@ TEST(columns_of_any_dtype_are_extracted_from_plain_matrices) {
                 options.transpose = count % 2;
                 check_extraction(a, tiled_by_formula(a, &options), &options, count);
             }
+}
+
+TEST_ON(ON_REQUEST, a_huge_matrix_makes_the_round_trip) {
+    const array sizes = {.rows = 43008, .columns = 14336};
+    array *period = random_codes(7, sizes.columns);
+    qv_tensor *whole = NULL;
+    MUST(qv_tensor_create(context, QV_I8, 2, (int64_t[]){sizes.rows, sizes.columns}, &whole));
+    fill_with_repeats(period, keep_tensor(whole));
+    array *back = zeros(QV_I8, SHAPE(sizes.rows, sizes.columns));
+    EACH_LAYOUT(options) {
+        const shape padded = tiled_shape(&sizes, &options);
+        const array tiled_sizes = {.rows = padded.sizes[0], .columns = padded.sizes[1]};
+        qv_tensor *tiled = NULL;
+        MUST(qv_tensor_create(context, QV_I8, 2, padded.sizes, &tiled));
+        RUN(qv_int8_tile(context, whole, &options, keep_tensor(tiled)));
+        for (int sample = 0; sample < 200; sample++) {
+            const int64_t r = random_below(sizes.rows), c = random_below(sizes.columns);
+            const array *found = read_part(tiled, offset_of(&options, &tiled_sizes, r, c), SCALAR);
+            CHECK(get(found, 0) == get(period, r % period->rows * sizes.columns + c));
+        }
+        fill_with_repeats(zeros_like(period), whole);
+        RUN(qv_int8_untile(context, tiled, &options, whole));
+        MUST(qv_tensor_read(context, whole, back->data, back->bytes));
+        const char *bytes = back->data;
+        CHECK(memcmp(bytes, period->data, period->bytes) == 0);
+        CHECK(memcmp(bytes, bytes + period->bytes, back->bytes - period->bytes) == 0);
+    }
 }

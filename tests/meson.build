@@ -6,6 +6,7 @@ endif
 harness = files(
   'fixtures/int8_layer.c',
   'fixtures/layer_output.c',
+  'fixtures/sample_call.c',
   'fixtures/sizes.c',
   'harness/allocator.c',
   'harness/array.c',
@@ -23,16 +24,28 @@ harness = files(
 
 # A file is a suite, named as the file is.
 suites = files(
+  'activation.c',
   'blockwise.c',
+  'contexts.c',
+  'dense.c',
   'int8_backward.c',
   'int8_extremes.c',
   'int8_linear.c',
   'int8_outliers.c',
   'int8_primitives.c',
+  'large.c',
   'layouts.c',
+  'library.c',
+  'memory.c',
+  'mlp.c',
   'optimizer_lists.c',
   'optimizer_methods.c',
   'optimizer_rounding.c',
+  'refusals.c',
+  'repeatability.c',
+  'tensors.c',
+  'training.c',
+  'user_cases.c',
 )
 
 quaver_tests = executable(

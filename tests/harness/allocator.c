@@ -8,6 +8,13 @@ typedef struct allocation {
     struct allocation *next;
 } allocation;
 
+static void fill_with_nans(qv_tensor *tensor, size_t bytes) {
+    void *nans = malloc(bytes + 1);
+    if (!nans) abandon_test("out of memory");
+    MUST(qv_tensor_write(plain_context, memset(nans, 0xff, bytes), bytes, tensor));
+    free(nans);
+}
+
 static void *allocate_counted(void *user, size_t bytes, qv_device device, void *stream) {
     (void)stream;
     allocations *counter = user;
@@ -16,10 +23,7 @@ static void *allocate_counted(void *user, size_t bytes, qv_device device, void *
     qv_tensor *tensor = NULL;
     qv_tensor_info info = {.size = sizeof info};
     if (qv_tensor_create_on(plain_context, device, QV_U8, 1, &size, &tensor) != QV_OK) return NULL;
-    void *nans = malloc(bytes + 1);
-    if (!nans) abandon_test("out of memory");
-    MUST(qv_tensor_write(plain_context, memset(nans, 0xff, bytes), bytes, tensor));
-    free(nans);
+    if (counter->poison) fill_with_nans(tensor, bytes);
     MUST(qv_tensor_describe(tensor, &info));
     allocation *entry = malloc(sizeof *entry);
     if (!entry) abandon_test("out of memory");
@@ -55,6 +59,7 @@ static void expect_all_released(void *user) {
 allocations *count_allocations(void) {
     allocations *counter = allocate_zeroed(1, sizeof *counter);
     counter->fail_from = -1;
+    counter->poison = true;
     defer(expect_all_released, counter);
     qv_context_options options = target.options;
     options.allocator = (qv_allocator){allocate_counted, release_counted, counter};

@@ -6,13 +6,14 @@
 
 typedef struct allocations {
     int64_t fail_from; /* request number `fail_from` and later ones fail; negative: none does */
+    bool poison;       /* memory comes filled with NaNs, as it does at first */
     int64_t requests;
     size_t live_bytes, peak_bytes;
     struct allocation *live;
 } allocations;
 
-/* Replaces `context` until the innermost case ends, by which time all must have been released. Its
- * memory comes filled with NaNs. The tensors of arrays don't count. */
+/* Replaces `context` until the innermost case ends, by which time all must have been released. The
+ * tensors of arrays don't count. */
 allocations *count_allocations(void);
 
 #endif

@@ -191,6 +191,31 @@ array *fetch(array *a) {
     return a;
 }
 
+void fill_with_repeats(array *period, qv_tensor *tensor) {
+    qv_tensor_info info = {.size = sizeof info};
+    MUST(qv_tensor_describe(tensor, &info));
+    int64_t count = 1;
+    for (int32_t axis = 0; axis < info.rank; axis++) count *= info.shape[axis];
+    const int64_t sizes[] = {count / period->count, period->count};
+    qv_tensor *source = NULL, *destination = NULL;
+    MUST(qv_tensor_view(in(period), 0, 2, sizes, (int64_t[]){0, 1}, &source));
+    MUST(qv_tensor_view(tensor, 0, 2, sizes, NULL, &destination));
+    MUST(qv_tensor_copy(plain_context, source, destination));
+    qv_tensor_destroy(source);
+    qv_tensor_destroy(destination);
+}
+
+array *read_part(const qv_tensor *tensor, int64_t offset, shape sizes) {
+    qv_tensor_info info = {.size = sizeof info};
+    MUST(qv_tensor_describe(tensor, &info));
+    array *part = zeros(info.dtype, sizes);
+    qv_tensor *view = NULL;
+    MUST(qv_tensor_view(tensor, offset, sizes.rank, sizes.sizes, NULL, &view));
+    MUST(qv_tensor_read(plain_context, view, part->data, part->bytes));
+    qv_tensor_destroy(view);
+    return part;
+}
+
 void forget_outputs(void) {
     output_count = 0;
 }

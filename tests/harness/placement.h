@@ -40,6 +40,11 @@ qv_tensor *in_out(array *a);
 /* Reads the tensor back into the array, and gives that. */
 array *fetch(array *a);
 
+/* For packed tensors too big to mirror on the host: fills one with copies of an array, and reads
+ * the part that starts `offset` elements in. */
+void fill_with_repeats(array *period, qv_tensor *tensor);
+array *read_part(const qv_tensor *tensor, int64_t offset, shape sizes);
+
 /* Expects QV_OK, and gives whether it came. */
 #define RUN(call) finish_run(call, #call)
 

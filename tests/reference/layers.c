@@ -43,12 +43,6 @@ matrix extended(matrix a, int64_t rows, int64_t columns) {
     return big;
 }
 
-matrix rounded(matrix a, qv_dtype dtype) {
-    const matrix copy = extended(a, a.rows, a.columns);
-    for (int64_t i = 0; i < a.rows * a.columns; i++) copy.at[i] = round_to(dtype, a.at[i]);
-    return copy;
-}
-
 matrix column_sums(matrix a) {
     matrix sums = new_matrix(1, a.columns);
     for (int64_t i = 0; i < a.rows * a.columns; i++) sums.at[i % a.columns] += a.at[i];

@@ -6,7 +6,6 @@
 
 matrix times_transpose(matrix a, matrix b); /* a b^T */
 matrix transpose(matrix a);
-matrix rounded(matrix a, qv_dtype dtype);
 matrix column_sums(matrix a);
 
 /* a's rows or columns repeated until there are this many. */

@@ -1,0 +1,88 @@
+/* Tensors past 2^31 elements. They exist on the target only: each repeats a small array. */
+#include "fixtures/int8_layer.h"
+
+enum { PERIOD = 37, LONG = PERIOD * 14200, WIDE = 4096, NARROW = 16 };
+
+static qv_tensor *new_tensor(qv_dtype dtype, shape sizes) {
+    qv_tensor *tensor = NULL;
+    MUST(qv_tensor_create(context, dtype, sizes.rank, sizes.sizes, &tensor));
+    return keep_tensor(tensor);
+}
+
+static qv_tensor *long_tensor(array *period, shape sizes) {
+    qv_tensor *tensor = new_tensor(period->dtype, sizes);
+    fill_with_repeats(period, tensor);
+    return tensor;
+}
+
+/* Checks the first and last PERIOD rows, and those round element 2^31. */
+static void expect_long(const char *what, const qv_tensor *tensor, matrix wanted) {
+    qv_tensor_info info = {.size = sizeof info};
+    MUST(qv_tensor_describe(tensor, &info));
+    const int64_t starts[] = {0, (INT64_C(1) << 31) / WIDE / PERIOD * PERIOD, LONG - PERIOD};
+    const int64_t columns = info.shape[1];
+    for (size_t i = 0; i < COUNT(starts); i++)
+        CASE("from row %d", (int)starts[i]) {
+            expect_close(what, read_part(tensor, starts[i] * columns, SHAPE(PERIOD, columns)),
+                         wanted);
+        }
+}
+
+static void check_long_batch(int64_t k, int64_t n) {
+    int8_layer layer = new_int8_layer((layer_size){LONG, k, n}, QV_BF16, 2);
+    layer.codes = repeated(layer.codes, SHAPE(n, k));
+    layer.scales = repeated(layer.scales, SHAPE(n));
+    const qv_int8_weight *weight = borrow_weight(layer.codes, layer.scales);
+    qv_tensor *x = long_tensor(layer.x, SHAPE(LONG, k));
+    EACH_MODE(layer.options) {
+        qv_tensor *y = new_tensor(QV_BF16, SHAPE(LONG, n));
+        RUN(qv_int8_linear(context, x, weight, NULL, &layer.options, y, NULL));
+        expect_long("y", y, int8_forward(layer.x, layer.codes, layer.scales, &layer.options));
+    }
+    /* The transposed layer's gradient has the same sizes. */
+    array *codes = transposed(layer.codes), *scales = random_scales(k);
+    EACH_BACKWARD(layer.options) {
+        qv_tensor *grad_x = new_tensor(QV_BF16, SHAPE(LONG, n));
+        RUN(qv_int8_linear_backward_input(context, x, borrow_weight(codes, scales), &layer.options,
+                                          grad_x));
+        expect_long("grad_x", grad_x, int8_input_gradient(layer.x, codes, scales, &layer.options));
+    }
+    CASE("dense") {
+        array *weights = gaussian(QV_BF16, SHAPE(n, k), 0.02);
+        qv_tensor *y = new_tensor(QV_BF16, SHAPE(LONG, n));
+        qv_dense_options options = qv_dense_defaults();
+        options.activation = QV_ACTIVATION_RELU;
+        RUN(qv_dense(context, x, in(weights), NULL, &options, y, NULL));
+        expect_long(
+            "y", y,
+            activated(times_transpose(to_matrix(layer.x), to_matrix(weights)), options.activation));
+    }
+}
+
+TEST_ON(ON_REQUEST, a_huge_input_works) {
+    check_long_batch(WIDE, NARROW);
+}
+
+TEST_ON(ON_REQUEST, a_huge_output_works) {
+    check_long_batch(NARROW, WIDE);
+}
+
+TEST_ON(ON_REQUEST, a_huge_weight_works) {
+    array *period = gaussian(QV_BF16, SHAPE(PERIOD, WIDE), 0.02);
+    const quantized q = quantize_rows(period, 0);
+    qv_tensor *weights = long_tensor(period, SHAPE(LONG, WIDE));
+    qv_int8_weight *weight = NULL;
+    MUST(qv_int8_weight_quantize(context, weights, &weight));
+    keep_weight(weight);
+    RUN(qv_int8_weight_dequantize(context, weight, weights));
+    expect_long("the weight", weights, dequantized(q.codes, q.scales));
+    qv_int8_options options = qv_int8_defaults();
+    for (int64_t m = 1; m <= (target.cuda ? 81 : 9); m *= 9)
+        CASE("m=%d", (int)m)
+            EACH_MODE(options) {
+                array *x = standard_input(QV_BF16, SHAPE(m, WIDE), 8),
+                      *y = zeros(QV_BF16, SHAPE(m, LONG));
+                RUN(qv_int8_linear(context, in(x), weight, NULL, &options, out(y), NULL));
+                expect_close("y", y, int8_forward(x, q.codes, q.scales, &options));
+            }
+}
