@@ -102,7 +102,7 @@ static bool listed(const char *list, const char *name) {
 
 static bool selected(const test_entry *test) {
     char full_name[160];
-    (void)snprintf(full_name, sizeof full_name, "%s.%s", test->suite, test->name);
+    (void)snprintf(full_name, sizeof full_name, "%.47s.%s", test->suite, test->name);
     if (flags.suites && !listed(flags.suites, test->suite)) return false;
     return !flags.filter || listed(flags.filter, test->name) || listed(flags.filter, full_name);
 }
