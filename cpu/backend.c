@@ -17,14 +17,10 @@ static qv_status open_session(qv_call *call, const qv_context_options *options,
 }
 
 const qv_backend *qv_cpu_backend(void) {
-    static const qv_backend backend = {
-        .version = QV_VERSION,
-        .open = open_session,
-        .close = free,
-        .blockwise_quantize = qv_cpu_blockwise_quantize,
-        .blockwise_dequantize = qv_cpu_blockwise_dequantize,
-        .finite_mean = qv_cpu_finite_mean,
-        .optimizer_step = qv_cpu_optimizer_step,
-    };
+    static const qv_backend backend = {.version = QV_VERSION,
+                                       .open = open_session,
+                                       .close = free,
+#define CPU_OP(name, args_type) .name = qv_cpu_##name,
+                                       QV_BACKEND_OPS(CPU_OP)};
     return &backend;
 }

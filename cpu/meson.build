@@ -3,6 +3,18 @@ cpu_sources = files(
   'backend.c',
   'ops/blockwise.c',
   'ops/optimizer.c',
+  'ops/activate.c',
+  'ops/copy.c',
+  'ops/dense.c',
+  'ops/epilogue.c',
+  'ops/int8_linear.c',
+  'ops/int8_primitives.c',
+  'ops/layout.c',
+  'ops/outliers.c',
+  'ops/product.c',
+  'ops/product_plan.c',
+  'ops/spans.c',
+  'ops/training.c',
   'runtime/features.c',
   'runtime/parallel.c',
   'runtime/pool.c',
@@ -14,11 +26,14 @@ cpu_sources = files(
 vector_families = files(
   'kernels/blockwise.c',
   'kernels/optimizer.c',
+  'kernels/activation.c',
+  'kernels/float_gemm.c',
+  'kernels/quantize.c',
   'kernels/rows.c',
 )
 
 # Built for every tier.
-tier_sources = files('kernels/table.c')
+tier_sources = files('kernels/int8_gemm.c', 'kernels/table.c')
 
 cpu_include = [backend_include, include_directories('.')]
 cpu_family = host_machine.cpu_family()

@@ -5,12 +5,15 @@
 /* X(member, struct tag), for the families built once a vector instruction set. The family's header
  * defines the struct, and its source `const struct tag QV_TIERED(tag)`. */
 #define QV_VECTOR_FAMILIES(X)                                                                      \
-    X(blockwise, qv_blockwise_kernels) X(optimizer, qv_optimizer_kernels) X(rows, qv_row_kernels)
+    X(blockwise, qv_blockwise_kernels)                                                             \
+    X(optimizer, qv_optimizer_kernels) X(rows, qv_row_kernels) X(quantize, qv_quantize_kernels)    \
+        X(activation, qv_activation_kernels)
 
 typedef struct qv_cpu_kernels {
 #define QV_DECLARE_FAMILY(member, tag) const struct tag *member;
     QV_VECTOR_FAMILIES(QV_DECLARE_FAMILY)
 #undef QV_DECLARE_FAMILY
+    const struct qv_gemm_kernels *float_gemm, *int8_gemm;
 } qv_cpu_kernels;
 
 /* A name's version for the tier being compiled: qv_row_kernels_avx2, say. */

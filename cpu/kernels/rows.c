@@ -28,4 +28,18 @@ static void scale_integers(qv_dtype integer_dtype, const void *integers, int64_t
     }
 }
 
-const qv_row_kernels QV_TIERED(qv_row_kernels) = {convert, accumulate, scale_integers};
+static void apply_columns(const qv_column_terms *shared_terms, int64_t first, const float *sums,
+                          int64_t count, qv_dtype dtype, void *values) {
+    const qv_column_terms terms = *shared_terms; /* a copy, which the stores can't alias */
+    for (int64_t i = 0; i < count; i += QV_LANES) {
+        vf value = vf_load_as(QV_F32, sums, i, count - i);
+        if (terms.scales)
+            value *= vf_load_as(QV_F32, terms.scales, first + i, count - i) * (1.0f / 127.0f);
+        if (terms.infinity_to_nan) value = vf_fma(value, vf_splat(0.0f), value);
+        if (terms.bias) value += vf_load_as(terms.bias_dtype, terms.bias, first + i, count - i);
+        vf_store_as(dtype, values, i, count - i, value);
+    }
+}
+
+const qv_row_kernels QV_TIERED(qv_row_kernels) = {convert, accumulate, scale_integers,
+                                                  apply_columns};

@@ -4,6 +4,14 @@
 
 #include "quaver/tensor.h"
 
+/* What turns a run of f32 sums into a layer's pre-activations. */
+typedef struct qv_column_terms {
+    const float *scales;  /* optional: multiply by scale / 127 */
+    bool infinity_to_nan; /* before the bias, so that no activation makes it finite */
+    const void *bias;     /* optional */
+    qv_dtype bias_dtype;
+} qv_column_terms;
+
 typedef struct qv_row_kernels {
     /* Between float dtypes, at any alignment. */
     void (*convert)(qv_dtype source_dtype, const void *source, int64_t count,
@@ -13,6 +21,9 @@ typedef struct qv_row_kernels {
     /* values = integers (i8 or i32) * factor, which may be in place. */
     void (*scale_integers)(qv_dtype integer_dtype, const void *integers, int64_t count,
                            float factor, qv_dtype dtype, void *values);
+    /* For the columns from `first` on. `values` may be `sums`. */
+    void (*apply_columns)(const qv_column_terms *terms, int64_t first, const float *sums,
+                          int64_t count, qv_dtype dtype, void *values);
 } qv_row_kernels;
 
 #endif

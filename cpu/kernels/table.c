@@ -5,5 +5,10 @@
 #define INHERIT(member, tag) .member = &QV_WITH_SUFFIX(tag, QV_VECTOR_TIER),
 
 QV_VECTOR_FAMILIES(DECLARE)
+extern const struct qv_gemm_kernels QV_WITH_SUFFIX(qv_float_gemm, QV_VECTOR_TIER);
+extern const struct qv_gemm_kernels QV_TIERED(qv_int8_gemm);
 
-const qv_cpu_kernels QV_TIERED(qv_cpu_kernels) = {QV_VECTOR_FAMILIES(INHERIT)};
+const qv_cpu_kernels QV_TIERED(qv_cpu_kernels) = {
+    .float_gemm = &QV_WITH_SUFFIX(qv_float_gemm, QV_VECTOR_TIER),
+    .int8_gemm = &QV_TIERED(qv_int8_gemm),
+    QV_VECTOR_FAMILIES(INHERIT)};

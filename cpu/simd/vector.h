@@ -64,6 +64,19 @@ QV_INLINE vi vf_is_finite(vf v) {
     return (vi)vf_abs(v) < 0x7f800000;
 }
 
+/* The address may lie past the end of what `base` points into. */
+QV_INLINE void qv_prefetch(const void *base, int64_t bytes) {
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)bytes));
+}
+
+/* Stops GCC from moving an accumulator from one register to another inside a loop. */
+#if defined(QV_SIMD_AVX2) || defined(QV_SIMD_AVX512)
+#define QV_KEEP_IN_REGISTER(vector) __asm__("" : "+v"(vector))
+#else
+#define QV_KEEP_IN_REGISTER(vector) (void)0
+#endif
+
 /* 0, 1, 2, ... */
 QV_INLINE vi vi_lane_numbers(void) {
     static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

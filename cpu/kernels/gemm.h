@@ -1,0 +1,66 @@
+/* A GEMM entry: micro-kernels, their packers and block sizes. ops/product.c holds the loops.
+ *
+ * Operands are packed into 4-byte words: one f32, two int16 or four int8 that are neighbours along
+ * the depth. Sums are f32 or int32. One packed block is at most QV_BLOCK_WORDS deep:
+ * - left: a row every QV_LEFT_STRIDE words, whose word QV_BLOCK_WORDS is the kernel's own;
+ * - right: panels [words + 1][tile_columns], whose last row is the kernel's own.
+ */
+#ifndef QV_CPU_KERNELS_GEMM_H
+#define QV_CPU_KERNELS_GEMM_H
+
+#include "quaver/tensor.h"
+
+enum {
+    QV_BLOCK_WORDS = 256,
+    QV_LEFT_STRIDE = QV_BLOCK_WORDS + 16,
+    QV_PANEL_ROUNDING = 16, /* a panel's words are a multiple of this */
+    QV_DIRECT_COLUMNS = 4
+};
+
+/* A matrix of lines (the product's rows for the left one, its columns for the right) by depth. */
+typedef struct qv_operand {
+    const void *data;
+    qv_dtype dtype;
+    int64_t line_stride, depth_stride; /* in elements; one of them is 1 */
+    /* For the float GEMM, optional, at most one: */
+    const float *depth_scales;    /* multiply by scale / 127; needs line_stride 1 */
+    const uint8_t *depth_mask;    /* read 0 where this is 0; needs depth_stride 1 */
+    const int64_t *depth_indices; /* read only these positions; needs depth_stride 1 and i8 */
+} qv_operand;
+
+typedef struct qv_block {
+    int64_t line, lines;
+    int64_t start, depth;
+} qv_block;
+
+typedef struct qv_sums {
+    int32_t *words;
+    int64_t stride; /* of a row, padded to whole tiles */
+    bool add;       /* to what is there */
+} qv_sums;
+
+/* Consecutive packed blocks of the same left rows. */
+typedef struct qv_packed_rows {
+    const int32_t *words;
+    int64_t rows, block_stride;
+} qv_packed_rows;
+
+typedef struct qv_gemm_kernels {
+    int32_t word_values;
+    int32_t tile_rows, tile_columns;
+    int32_t block_columns; /* as many as keep a right block in the L2 cache */
+    int32_t direct_rows;   /* up to this many, packing the right operand doesn't pay */
+    void (*pack_left)(const qv_operand *left, qv_block block, int32_t *packed);
+    void (*pack_right)(const qv_operand *right, qv_block block, int32_t *packed);
+    /* One row of tiles. */
+    void (*multiply)(const int32_t *left, const int32_t *right, int64_t columns, int64_t depth,
+                     qv_sums sums);
+    /* Overwrites `sums`, reading the right operand in place; that needs depth_stride 1. */
+    void (*multiply_direct)(qv_packed_rows left, const qv_operand *right, qv_block block,
+                            qv_sums sums);
+    /* Optional: around a thread's calls of `multiply`. */
+    void (*enter)(void);
+    void (*leave)(void);
+} qv_gemm_kernels;
+
+#endif

@@ -1,0 +1,13 @@
+/* The int8 micro-kernel for a dot product instruction, and the scalar reference. */
+#ifndef QV_CPU_KERNELS_GEMM_TILE_DOT_H
+#define QV_CPU_KERNELS_GEMM_TILE_DOT_H
+
+static void multiply_tile(const int32_t *left, const int32_t *right, int64_t depth, qv_sums sums) {
+    tile_sums tile;
+    clear_tile(tile, sums);
+    EACH_TILE_VECTOR(row, vector) tile[row][vector] += direct_offset(left + row * QV_LEFT_STRIDE);
+    add_outer_products(tile, left, right, qv_divide_up(depth, WORD_VALUES));
+    store_tile(tile, sums);
+}
+
+#endif

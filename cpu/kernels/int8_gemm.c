@@ -1,0 +1,150 @@
+/* The exact int8 GEMM. Sums wrap on the way, so only the final one has to fit int32. */
+#include "kernels/gemm.h"
+#include "kernels/kernels.h"
+#include "simd/elements.h"
+
+#if defined(QV_INT8_VNNI) || defined(QV_INT8_DOTPROD)
+#define DOT_QUADS
+#include "simd/dot_quads.h"
+enum { WORD_VALUES = 4, DIRECT_FLIP = QV_QUAD_FLIP };
+#else
+enum { WORD_VALUES = 2, DIRECT_FLIP = 0 };
+#endif
+
+#if defined(QV_INT8_AMX)
+enum { TILE_ROWS = 32, TILE_VECTORS = 2, BLOCK_COLUMNS = 256, DIRECT_TILE_ROWS = 4, DIRECT = 12 };
+#elif defined(QV_INT8_I8MM)
+enum { TILE_ROWS = 8, TILE_VECTORS = 2, BLOCK_COLUMNS = 192, DIRECT_TILE_ROWS = 4, DIRECT = 16 };
+#elif defined(QV_INT8_DOTPROD)
+enum { TILE_ROWS = 5, TILE_VECTORS = 4, BLOCK_COLUMNS = 192, DIRECT_TILE_ROWS = 4, DIRECT = 16 };
+#elif defined(QV_INT8_VNNI) && QV_LANES == 16
+enum { TILE_ROWS = 8, TILE_VECTORS = 3, BLOCK_COLUMNS = 288, DIRECT_TILE_ROWS = 4, DIRECT = 24 };
+#elif defined(QV_INT8_VNNI)
+enum { TILE_ROWS = 6, TILE_VECTORS = 2, BLOCK_COLUMNS = 192, DIRECT_TILE_ROWS = 3, DIRECT = 24 };
+#elif QV_LANES == 16 || defined(QV_SIMD_NEON)
+enum { TILE_ROWS = 6, TILE_VECTORS = 2, BLOCK_COLUMNS = 256, DIRECT_TILE_ROWS = 4, DIRECT = 16 };
+#elif QV_LANES > 1
+enum { TILE_ROWS = 4, TILE_VECTORS = 2, BLOCK_COLUMNS = 192, DIRECT_TILE_ROWS = 2, DIRECT = 16 };
+#else
+enum { TILE_ROWS = 1, TILE_VECTORS = 8, BLOCK_COLUMNS = 128, DIRECT_TILE_ROWS = 1, DIRECT = 4 };
+#endif
+
+#ifdef QV_INT8_AMX
+enum { RIGHT_FLIP = 0 };
+#else
+enum { RIGHT_FLIP = DIRECT_FLIP };
+#endif
+
+enum { TILE_COLUMNS = TILE_VECTORS * QV_LANES, RUN_BLOCKS = INT32_MAX };
+
+typedef vu sum_vector;
+typedef uint32_t sum_scalar;
+
+QV_INLINE vu multiply_add(vu sum, vu left, vu right) {
+#ifdef DOT_QUADS
+    return vi_dot_quads(sum, left, right);
+#else
+    return sum + (vu)vi_dot_pairs((vi)left, (vi)right);
+#endif
+}
+
+QV_INLINE uint32_t sum_lanes(vu sums) {
+    return (uint32_t)vi_sum_lanes((vi)sums);
+}
+QV_INLINE vu splat_word(const int32_t *word) {
+    return (vu)vi_splat(*word);
+}
+
+QV_INLINE uint32_t direct_offset(const int32_t *row) {
+    return DIRECT_FLIP != 0 ? (uint32_t)row[QV_BLOCK_WORDS] : 0;
+}
+
+QV_INLINE vi load_along(const qv_operand *operand, qv_dtype dtype, int64_t line, int64_t start,
+                        int64_t depth) {
+    const void *codes = qv_element(operand->data, dtype, line * operand->line_stride + start);
+    if (__builtin_expect(depth >= QV_LANES * WORD_VALUES, 1))
+        return WORD_VALUES == 4 ? vi_load(codes) : vi_load_i8_pairs(codes);
+    const vi tail = vi_load_bytes(codes, depth);
+    return WORD_VALUES == 4 ? tail : vi_load_i8_pairs(&tail);
+}
+
+QV_INLINE vi load_across(const qv_operand *operand, qv_dtype dtype, int64_t line, int64_t count,
+                         int64_t start, int64_t depth) {
+    enum { BITS = 32 / WORD_VALUES };
+    vu words = {0};
+    QV_UNROLL
+    for (int i = 0; i < WORD_VALUES; i++) {
+        if (i >= depth) break;
+        const int64_t index = (start + i) * operand->depth_stride + line;
+        const vu codes = (vu)vi_load_as(dtype, operand->data, index, count);
+        words |= (codes & ((1u << BITS) - 1)) << (i * BITS);
+    }
+    return (vi)words;
+}
+
+#include "kernels/gemm/pack.h"
+
+#include "kernels/gemm/direct.h"
+#include "kernels/gemm/tile.h"
+
+/* Each defines multiply_tile. */
+#if defined(QV_INT8_AMX)
+#include "kernels/gemm/tile_amx.h"
+#elif defined(QV_INT8_I8MM)
+#include "kernels/gemm/tile_i8mm.h"
+#elif defined(DOT_QUADS) || QV_LANES == 1
+#include "kernels/gemm/tile_dot.h"
+#else
+#include "kernels/gemm/tile_winograd.h"
+#endif
+
+/* What flipping the right operand's bits adds to a row's sums, negated. */
+QV_INLINE int32_t flip_offset(const int32_t *row, int64_t words) {
+    vu excess = {0};
+    for (int64_t word = 0; word < words; word += QV_LANES)
+        excess = multiply_add(excess, (vu)vi_load(row + word), (vu)vi_splat(DIRECT_FLIP));
+    return -vi_sum_lanes((vi)excess);
+}
+
+static void pack_left(const qv_operand *left, qv_block block, int32_t *packed) {
+    pack_left_as(left, QV_I8, block, packed);
+    for (int64_t row = 0; row < block.lines; row++, packed += QV_LEFT_STRIDE) {
+        const int64_t words = packed_words(block.depth);
+#ifdef WINOGRAD
+        packed[QV_BLOCK_WORDS] = row_offset(packed, words);
+#else
+        packed[QV_BLOCK_WORDS] = flip_offset(packed, words);
+#endif
+    }
+}
+
+static void pack_right(const qv_operand *right, qv_block block, int32_t *packed) {
+    pack_right_as(right, QV_I8, block, packed);
+#ifdef FINISHES_PANELS
+    for (int64_t tile = 0; tile < block.lines; tile += TILE_COLUMNS) {
+        finish_panel(packed, packed_words(block.depth));
+        packed += panel_words(block.depth);
+    }
+#endif
+}
+
+static void multiply_direct(qv_packed_rows left, const qv_operand *right, qv_block block,
+                            qv_sums sums) {
+    multiply_direct_as(left, right, QV_I8, block, sums);
+}
+
+const qv_gemm_kernels QV_TIERED(qv_int8_gemm) = {
+    .word_values = WORD_VALUES,
+    .tile_rows = TILE_ROWS,
+    .tile_columns = TILE_COLUMNS,
+    .block_columns = BLOCK_COLUMNS,
+    .direct_rows = DIRECT,
+    .pack_left = pack_left,
+    .pack_right = pack_right,
+    .multiply = multiply,
+    .multiply_direct = multiply_direct,
+#ifdef QV_INT8_AMX
+    .enter = configure_tiles,
+    .leave = release_tiles,
+#endif
+};

@@ -1,0 +1,91 @@
+#include "ops/epilogue.h"
+
+#include <string.h>
+
+#include "kernels/activation.h"
+
+typedef struct layer_target {
+    const qv_cpu_kernels *kernels;
+    const qv_layer_epilogue *layer;
+    qv_column_terms terms;
+} layer_target;
+
+/* Stores them in `matrix`, or over the sums if that is NULL; returns where. */
+static void *store_pre_activations(const layer_target *target, qv_row_sums run, void *matrix) {
+    const qv_layer_epilogue *layer = target->layer;
+    void *z = matrix ? qv_element(matrix, layer->dtype, run.row * layer->n + run.column) : run.sums;
+    target->kernels->rows->apply_columns(&target->terms, run.column, run.sums, run.count,
+                                         layer->dtype, z);
+    return z;
+}
+
+static void finish_layer(const void *job, qv_row_sums sums) {
+    const layer_target *target = job;
+    const qv_layer_epilogue *layer = target->layer;
+    const qv_layer_output *output = &layer->output;
+    if (output->activation == QV_ACTIVATION_NONE) {
+        store_pre_activations(target, sums, output->y);
+        return;
+    }
+    qv_activation_run run = {output->activation, layer->dtype, sums.count,
+                             store_pre_activations(target, sums, output->z), NULL};
+    const int64_t width = sums.up_sums ? layer->n / 2 : layer->n;
+    if (sums.up_sums) {
+        const qv_row_sums up = {sums.row, sums.column + width, sums.count, sums.up_sums, NULL};
+        run.z_up = store_pre_activations(target, up, output->z);
+    }
+    const qv_activation_kernels *kernels = target->kernels->activation;
+    kernels->forward(run, qv_element(output->y, layer->dtype, sums.row * width + sums.column));
+    if (output->mask)
+        kernels->relu_mask(layer->dtype, run.z, run.count,
+                           output->mask + sums.row * qv_divide_up(width, 8) + sums.column / 8);
+}
+
+void qv_multiply_into_layer(qv_call *call, qv_product product, qv_layer_epilogue epilogue) {
+    const layer_target target = {
+        qv_kernels(call),
+        &epilogue,
+        {epilogue.scales, epilogue.infinity_to_nan, epilogue.output.bias,
+         epilogue.output.bias_dtype},
+    };
+    product.gated = epilogue.output.activation == QV_ACTIVATION_SWIGLU;
+    product.n = product.gated ? epilogue.n / 2 : epilogue.n;
+    product.finish = finish_layer;
+    product.target = &target;
+    qv_multiply(call, &product);
+}
+
+static int64_t gradient_width(const qv_gradient_epilogue *epilogue) {
+    return epilogue->output->activation == QV_ACTIVATION_SWIGLU ? 2 * epilogue->h : epilogue->h;
+}
+
+void qv_apply_activation_gradient(const qv_gradient_epilogue *epilogue, int64_t row, int64_t column,
+                                  int64_t count, const void *grad_y) {
+    const qv_activation_gradient *output = epilogue->output;
+    const qv_activation_kernels *kernels = epilogue->kernels->activation;
+    const qv_dtype dtype = epilogue->dtype;
+    const int64_t index = row * gradient_width(epilogue) + column;
+    void *grad_z = qv_element(output->grad_z, dtype, index);
+    if (output->activation == QV_ACTIVATION_NONE) {
+        memmove(grad_z, grad_y, (size_t)(count * qv_element_bytes(dtype)));
+    } else if (output->mask) {
+        const uint8_t *mask = output->mask + row * qv_divide_up(epilogue->h, 8) + column / 8;
+        kernels->apply_mask(dtype, grad_y, mask, count, grad_z);
+    } else {
+        const bool gated = output->activation == QV_ACTIVATION_SWIGLU;
+        const void *z = qv_element(output->z, dtype, index);
+        const qv_activation_run run = {output->activation, dtype, count, z,
+                                       gated ? qv_element(z, dtype, epilogue->h) : NULL};
+        kernels->backward(run, grad_y, grad_z,
+                          gated ? qv_element(grad_z, dtype, epilogue->h) : NULL);
+    }
+}
+
+qv_status qv_sum_bias_gradient(qv_call *call, const qv_gradient_epilogue *epilogue, int64_t m) {
+    const qv_activation_gradient *output = epilogue->output;
+    if (!output->grad_bias) return QV_OK;
+    const qv_sum_columns_args sum = {
+        epilogue->dtype,          output->grad_bias_dtype, m,
+        gradient_width(epilogue), output->grad_z,          output->grad_bias};
+    return qv_cpu_sum_columns(call, &sum);
+}

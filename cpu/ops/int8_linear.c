@@ -1,0 +1,167 @@
+/* The int8 layer and its gradients. */
+#include <string.h>
+
+#include "ops/epilogue.h"
+#include "ops/outliers.h"
+
+/* Where fewer than one column in this many is an outlier, those columns are gathered. Otherwise the
+ * float product runs over all the columns with the rest masked, which needs no scratch. */
+enum { GATHERED_SHARE = 8 };
+
+/* Quantizing a row costs about as much as a float product with this many weight rows. */
+enum { FEWEST_INT8_OUTPUTS = 32 };
+
+static bool quantizes_activations(const qv_int8_linear_args *args) {
+    if (args->mode != QV_INT8_AUTO) return args->mode == QV_INT8_LLM_INT8;
+    return args->layer.n >= FEWEST_INT8_OUTPUTS;
+}
+
+static qv_int8_quantize_args quantized_in_scratch(qv_call *call, qv_dtype dtype, const void *x,
+                                                  int64_t rows, int64_t columns, int64_t scales) {
+    qv_int8_quantize_args args = {.dtype = dtype, .rows = rows, .columns = columns, .x = x};
+    args.codes = qv_scratch(call, rows * columns, 1);
+    args.scales = qv_scratch(call, scales, sizeof(float));
+    return args;
+}
+
+/* Quantizes x, and returns the float term of its outlier columns. */
+static qv_term split_outliers(qv_call *call, qv_int8_quantize_args x, const int8_t *weight_codes) {
+    const int64_t k = x.columns, capacity = k / GATHERED_SHARE;
+    x.outliers = qv_scratch(call, k, 1);
+    int64_t *indices = qv_scratch(call, capacity, sizeof *indices);
+    void *gathered = qv_scratch(call, x.rows * capacity, (size_t)qv_element_bytes(x.dtype));
+    qv_term term = {qv_rows_of(x.x, x.dtype, k), qv_rows_of(weight_codes, QV_I8, k), k};
+    if (call->sizing) return term;
+
+    qv_quantize_each_row(call, &x, NULL);
+    int64_t next = 0;
+    const int64_t count = qv_list_outliers(x.outliers, k, &next, capacity, indices);
+    if (next < k) {
+        qv_zero_outlier_codes(call, &x);
+        term.left.depth_mask = x.outliers;
+        return term;
+    }
+    qv_separate_outliers(call, &x, (qv_outlier_columns){indices, count, gathered, count});
+    term.left = qv_rows_of(gathered, x.dtype, count);
+    term.right.depth_indices = indices;
+    term.depth = count;
+    return term;
+}
+
+qv_status qv_cpu_int8_linear(qv_call *call, const qv_int8_linear_args *args) {
+    const qv_int8_layer layer = args->layer;
+    qv_product product = {
+        .m = layer.m,
+        .main = {qv_rows_of(args->x, layer.dtype, layer.k), qv_rows_of(layer.codes, QV_I8, layer.k),
+                 layer.k},
+    };
+    if (quantizes_activations(args)) {
+        qv_int8_quantize_args x =
+            quantized_in_scratch(call, layer.dtype, args->x, layer.m, layer.k, layer.m);
+        x.threshold = args->threshold;
+        if (x.threshold > 0.0f) {
+            product.outliers = split_outliers(call, x, layer.codes);
+            product.most_outliers = layer.k;
+        } else {
+            qv_quantize_each_row(call, &x, NULL);
+        }
+        product.main.left = qv_rows_of(x.codes, QV_I8, layer.k);
+        product.row_scales = x.scales;
+    }
+    qv_multiply_into_layer(
+        call, product, (qv_layer_epilogue){layer.dtype, layer.n, layer.scales, true, args->output});
+    return QV_OK;
+}
+
+qv_status qv_cpu_int8_backward_input(qv_call *call, const qv_int8_backward_input_args *args) {
+    const qv_int8_layer layer = args->layer;
+    qv_product product = {
+        .m = layer.m,
+        .main = {qv_rows_of(args->grad_z, layer.dtype, layer.n),
+                 qv_columns_of(layer.codes, QV_I8, layer.k), layer.n},
+    };
+    if (args->backward == QV_INT8_BACKWARD_INT8) {
+        const qv_int8_quantize_args grad =
+            quantized_in_scratch(call, layer.dtype, args->grad_z, layer.m, layer.n, layer.m);
+        qv_quantize_each_row(call, &grad, layer.scales);
+        product.main.left = qv_rows_of(grad.codes, QV_I8, layer.n);
+        product.row_scales = grad.scales;
+    } else {
+        product.main.right.depth_scales = layer.scales;
+    }
+    qv_multiply_into_layer(
+        call, product, (qv_layer_epilogue){layer.dtype, layer.k, NULL, true, {.y = args->grad_x}});
+    return QV_OK;
+}
+
+typedef struct outlier_gradient {
+    const qv_row_kernels *kernels;
+    const qv_int8_backward_weight_args *args;
+    qv_outlier_columns columns;
+} outlier_gradient;
+
+static void scatter_columns(const void *target, qv_row_sums run) {
+    const outlier_gradient *job = target;
+    const qv_dtype dtype = job->args->dtype;
+    job->kernels->convert(QV_F32, run.sums, run.count, dtype, run.sums);
+    for (int64_t i = 0; i < qv_min(run.count, job->columns.count - run.column); i++) {
+        const int64_t index = run.row * job->args->k + job->columns.indices[run.column + i];
+        memcpy(qv_element(job->args->grad_weight, dtype, index), qv_element(run.sums, dtype, i),
+               (size_t)qv_element_bytes(dtype));
+    }
+}
+
+/* Goes in batches of a fixed width, as scratch is sized before the outliers are known. */
+static void redo_outlier_columns(qv_call *call, const qv_int8_backward_weight_args *args) {
+    enum { WIDEST_BATCH = 48 };
+    const int64_t width = qv_min(qv_divide_up(args->k, 4), WIDEST_BATCH);
+    const size_t value_bytes = (size_t)qv_element_bytes(args->dtype);
+    qv_int8_quantize_args x = {args->dtype, args->m, args->k, args->threshold,
+                               args->x,     NULL,    NULL,    NULL};
+    x.outliers = qv_scratch(call, args->k, 1);
+    void *gathered = qv_scratch(call, args->m * width, value_bytes);
+    int64_t indices[WIDEST_BATCH];
+    outlier_gradient job = {qv_kernels(call)->rows, args, {indices, 0, gathered, width}};
+    const qv_product product = {
+        .m = args->n,
+        .n = width,
+        .main = {qv_columns_of(args->grad_z, args->dtype, args->n),
+                 qv_columns_of(gathered, args->dtype, width), args->m},
+        .finish = scatter_columns,
+        .target = &job,
+    };
+    if (call->sizing) {
+        qv_multiply(call, &product);
+        return;
+    }
+    qv_quantize_each_row(call, &x, NULL);
+    memset(gathered, 0, (size_t)(args->m * width) * value_bytes);
+    for (int64_t next = 0; next < args->k;) {
+        job.columns.count = qv_list_outliers(x.outliers, args->k, &next, width, indices);
+        qv_separate_outliers(call, &x, job.columns);
+        if (job.columns.count > 0) qv_multiply(call, &product);
+    }
+}
+
+qv_status qv_cpu_int8_backward_weight(qv_call *call, const qv_int8_backward_weight_args *args) {
+    const size_t scratch_mark = call->scratch_used;
+    const qv_int8_quantize_args grad =
+        quantized_in_scratch(call, args->dtype, args->grad_z, args->m, args->n, args->n);
+    qv_int8_quantize_args x =
+        quantized_in_scratch(call, args->dtype, args->x, args->m, args->k, args->k);
+    x.threshold = args->threshold;
+    QV_TRY(qv_cpu_int8_quantize_columns(call, &grad));
+    QV_TRY(qv_cpu_int8_quantize_columns(call, &x));
+    const qv_product product = {
+        .m = args->n,
+        .main = {qv_columns_of(grad.codes, QV_I8, args->n), qv_columns_of(x.codes, QV_I8, args->k),
+                 args->m},
+        .row_scales = grad.scales,
+    };
+    qv_multiply_into_layer(
+        call, product,
+        (qv_layer_epilogue){args->dtype, args->k, x.scales, false, {.y = args->grad_weight}});
+    call->scratch_used = scratch_mark;
+    if (args->threshold > 0.0f) redo_outlier_columns(call, args);
+    return QV_OK;
+}

@@ -1,0 +1,197 @@
+#include "ops/product.h"
+
+#include <string.h>
+
+#include "kernels/rows.h"
+#include "ops/ops.h"
+#include "ops/product_plan.h"
+
+enum { PACKED_ROWS_AT_ONCE = 32 };
+
+typedef struct chunk {
+    const qv_cpu_kernels *kernels;
+    const qv_product *product;
+    const qv_product_plan *plan;
+    int64_t row, rows;
+} chunk;
+
+/* One block of the output, and its worker's scratch. */
+typedef struct task {
+    const chunk *chunk;
+    int64_t row, rows, column, columns;
+    int32_t *scratch;
+    int32_t *sums;
+} task;
+
+static int64_t block_depth(const qv_gemm_kernels *gemm) {
+    return (int64_t)QV_BLOCK_WORDS * gemm->word_values;
+}
+
+/* Rows that only fill up a tile are zeros: stray subnormals there would be slow. */
+static void pack_rows(const qv_gemm_kernels *gemm, const qv_operand *left, qv_block block,
+                      int64_t padding, int32_t *packed) {
+    gemm->pack_left(left, block, packed);
+    memset(packed + block.lines * QV_LEFT_STRIDE, 0,
+           (size_t)padding * QV_LEFT_STRIDE * sizeof *packed);
+}
+
+static int32_t *shared_rows(const chunk *part, int64_t row, int64_t start) {
+    const qv_product_plan *plan = part->plan;
+    const int64_t index = start / block_depth(plan->gemm) * plan->chunk_rows + row - part->row;
+    return plan->shared_left + index * QV_LEFT_STRIDE;
+}
+
+static void pack_shared_left(const void *job, int32_t worker, int64_t begin, int64_t end) {
+    const chunk *part = job;
+    const qv_gemm_kernels *gemm = part->plan->gemm;
+    const qv_term *term = &part->product->main;
+    const int64_t blocks = qv_divide_up(term->depth, block_depth(gemm));
+    const int64_t padding =
+        part->plan->direct ? 0 : qv_round_up(part->rows, gemm->tile_rows) - part->rows;
+    (void)worker;
+    for (int64_t item = begin; item < end; item++) {
+        const int64_t first = item / blocks * PACKED_ROWS_AT_ONCE;
+        const int64_t start = item % blocks * block_depth(gemm);
+        const qv_block block = {part->row + first, qv_min(part->rows - first, PACKED_ROWS_AT_ONCE),
+                                start, qv_min(term->depth - start, block_depth(gemm))};
+        pack_rows(gemm, &term->left, block, first + block.lines == part->rows ? padding : 0,
+                  shared_rows(part, block.line, start));
+    }
+}
+
+/* The main term overwrites the sums, the other adds to them. */
+static void multiply_packed(const task *t, const qv_term *term, int64_t first, int64_t end) {
+    const qv_product_plan *plan = t->chunk->plan;
+    const bool is_main = term == &t->chunk->product->main;
+    const qv_gemm_kernels *gemm = is_main ? plan->gemm : t->chunk->kernels->float_gemm;
+    int32_t *right = t->scratch + plan->right_at;
+    if (gemm->enter) gemm->enter();
+    for (int64_t start = first; start < end; start += block_depth(gemm)) {
+        const int64_t depth = qv_min(end - start, block_depth(gemm));
+        gemm->pack_right(&term->right, (qv_block){t->column, t->columns, start, depth}, right);
+        for (int64_t row = 0; row < t->rows; row += gemm->tile_rows) {
+            int32_t *left = t->scratch + plan->left_at;
+            if (is_main && plan->shared_left) {
+                left = shared_rows(t->chunk, t->row + row, start);
+            } else {
+                const qv_block rows = {t->row + row, qv_min(t->rows - row, gemm->tile_rows), start,
+                                       depth};
+                pack_rows(gemm, &term->left, rows, gemm->tile_rows - rows.lines, left);
+            }
+            const qv_sums sums = {t->sums + row * plan->sums_stride, plan->sums_stride,
+                                  !is_main || start > first};
+            gemm->multiply(left, right, t->columns, depth, sums);
+        }
+    }
+    if (gemm->leave) gemm->leave();
+}
+
+static void multiply_span(const task *t, int64_t start) {
+    const qv_product_plan *plan = t->chunk->plan;
+    const qv_term *term = &t->chunk->product->main;
+    const int64_t depth = qv_min(term->depth - start, plan->span_depth);
+    if (depth == 0) {
+        memset(t->sums, 0, (size_t)(t->rows * plan->sums_stride) * sizeof *t->sums);
+    } else if (plan->direct) {
+        const qv_packed_rows left = {shared_rows(t->chunk, t->row, start), t->rows,
+                                     plan->chunk_rows * QV_LEFT_STRIDE};
+        plan->gemm->multiply_direct(left, &term->right,
+                                    (qv_block){t->column, t->columns, start, depth},
+                                    (qv_sums){t->sums, plan->sums_stride, false});
+    } else {
+        multiply_packed(t, term, start, start + depth);
+    }
+}
+
+/* Leaves scaled f32 sums. */
+static void multiply_long(const task *t) {
+    const qv_product_plan *plan = t->chunk->plan;
+    const qv_product *product = t->chunk->product;
+    double *totals = (double *)(t->scratch + plan->totals_at);
+    memset(totals, 0, (size_t)(t->rows * t->columns) * sizeof *totals);
+    for (int64_t start = 0; start < product->main.depth; start += plan->span_depth) {
+        multiply_span(t, start);
+        for (int64_t row = 0; row < t->rows; row++) {
+            const double factor =
+                product->row_scales ? product->row_scales[t->row + row] / 127.0 : 1.0;
+            for (int64_t column = 0; column < t->columns; column++) {
+                int32_t *word = &t->sums[row * plan->sums_stride + column];
+                double *total = &totals[row * t->columns + column];
+                float value;
+                memcpy(&value, word, sizeof value);
+                *total += product->row_scales ? (double)*word : (double)value;
+                value = (float)(*total * factor);
+                memcpy(word, &value, sizeof value);
+            }
+        }
+    }
+}
+
+static void sum_block(const task *t) {
+    const qv_product_plan *plan = t->chunk->plan;
+    const qv_product *product = t->chunk->product;
+    if (product->main.depth > plan->span_depth) {
+        multiply_long(t);
+    } else {
+        multiply_span(t, 0);
+        for (int64_t row = 0; product->row_scales && row < t->rows; row++) {
+            int32_t *sums = t->sums + row * plan->sums_stride;
+            t->chunk->kernels->rows->scale_integers(
+                QV_I32, sums, t->columns, product->row_scales[t->row + row] / 127.0f, QV_F32, sums);
+        }
+    }
+    if (product->outliers.depth > 0)
+        multiply_packed(t, &product->outliers, 0, product->outliers.depth);
+}
+
+static void run_tasks(const void *job, int32_t worker, int64_t begin, int64_t end) {
+    const chunk *part = job;
+    const qv_product_plan *plan = part->plan;
+    const qv_product *product = part->product;
+    const int64_t column_blocks = qv_divide_up(product->n, plan->block_columns);
+    int32_t *scratch = plan->worker_scratch + worker * plan->worker_words;
+    for (int64_t index = begin; index < end; index++) {
+        const int64_t first = index / column_blocks * plan->block_rows;
+        const int64_t column = index % column_blocks * plan->block_columns;
+        const task t = {part,
+                        part->row + first,
+                        qv_min(part->rows - first, plan->block_rows),
+                        column,
+                        qv_min(product->n - column, plan->block_columns),
+                        scratch,
+                        scratch};
+        sum_block(&t);
+        if (product->gated) {
+            task up = t;
+            up.column += product->n;
+            up.sums += plan->up_sums_at;
+            sum_block(&up);
+        }
+        for (int64_t row = 0; row < t.rows; row++) {
+            int32_t *sums = t.sums + row * plan->sums_stride;
+            product->finish(product->target,
+                            (qv_row_sums){t.row + row, column, t.columns, sums,
+                                          product->gated ? sums + plan->up_sums_at : NULL});
+        }
+    }
+}
+
+void qv_multiply(qv_call *call, const qv_product *product) {
+    if (product->m == 0 || product->n == 0) return;
+    const size_t scratch_mark = call->scratch_used;
+    const qv_product_plan plan = qv_plan_product(call, product);
+    for (int64_t row = 0; !call->sizing && row < product->m; row += plan.chunk_rows) {
+        const chunk part = {qv_kernels(call), product, &plan, row,
+                            qv_min(product->m - row, plan.chunk_rows)};
+        if (plan.shared_left) {
+            const int64_t blocks = qv_divide_up(product->main.depth, block_depth(plan.gemm));
+            qv_parallel(call, qv_divide_up(part.rows, PACKED_ROWS_AT_ONCE) * blocks,
+                        qv_min(part.rows, PACKED_ROWS_AT_ONCE) * QV_BLOCK_WORDS, pack_shared_left,
+                        &part);
+        }
+        const int64_t tasks =
+            qv_divide_up(part.rows, plan.block_rows) * qv_divide_up(product->n, plan.block_columns);
+        qv_parallel_on(call, plan.workers, tasks, plan.task_cost, run_tasks, &part);
+    }
+    call->scratch_used = scratch_mark;
+}
