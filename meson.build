@@ -33,6 +33,7 @@ subdir('cuda') # defines cuda_backend, a list of at most one shared object
 if for_wheel
   subdir('bindings/python')
 else
-  subdir('examples')
+  subdir('examples') # defines language_model_dep
+  subdir('bench')
   subdir('tests')
 endif

@@ -4,6 +4,7 @@
 # script stops. Python packages go to .venv (or $QUAVER_VENV), and builds to build/NAME.
 set -euo pipefail
 
+script=$(realpath "$0")
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 cd "$root"
 
@@ -18,6 +19,12 @@ have() { command -v "$1" >/dev/null; }
 fail() {
     printf 'error: %s\n' "$*" >&2
     exit 1
+}
+
+# Prints the comment at the top of the script, and stops.
+usage() {
+    sed -n '2,/^[^#]/s/^# \?//p' "$script"
+    exit "${1:-0}"
 }
 
 # Runs a command and shows its output only if it fails.

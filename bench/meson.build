@@ -1,0 +1,1 @@
+executable('convergence', 'convergence.c', dependencies: language_model_dep)
