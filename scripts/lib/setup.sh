@@ -23,7 +23,7 @@ fail() {
 
 # Prints the comment at the top of the script, and stops.
 usage() {
-    sed -n '2,/^[^#]/s/^# \?//p' "$script"
+    sed -n '/shellcheck/q; 2,/^[^#]/s/^# \?//p' "$script"
     exit "${1:-0}"
 }
 
@@ -33,6 +33,19 @@ quietly() {
     output=$("$@" 2>&1) && return
     printf '%s\n' "$output" >&2
     return 1
+}
+
+# Runs a command to its first error and leaves its exit status in `status`. In a condition, the
+# shell would go on past errors.
+# shellcheck disable=SC2034
+isolated() {
+    set +e
+    (
+        set -e
+        "$@"
+    )
+    status=$?
+    set -e
 }
 
 use_conda_prefix() {
@@ -185,15 +198,27 @@ has_python_header() {
 sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))'
 }
 
-# Builds the Python package into build/package and puts that on PYTHONPATH. Call choose_cuda first.
-use_python_package() {
+need_package_build_tools() {
     need_build_tools
     need_python_packages 'meson-python>=0.16' 'meson>=1.3' ninja numpy
     require python3-dev '' has_python_header
+}
+
+# Builds the Python package into build/package and puts that on PYTHONPATH. Call choose_cuda first.
+use_python_package() {
+    need_package_build_tools
     say "building the Python package"
     rm -rf build/package
     PATH=$venv/bin:$PATH quietly "$python" -m pip install --no-deps --no-build-isolation \
         --target build/package --config-settings=build-dir=build/wheel \
         --config-settings=setup-args="$cuda_option" . || return 1
     export PYTHONPATH=$root/build/package${PYTHONPATH:+:$PYTHONPATH}
+}
+
+# need_extra NAME: installs what that extra of pyproject.toml lists, without Quaver itself.
+need_extra() {
+    local requirements
+    need_torch
+    mapfile -t requirements < <("$python" scripts/lib/list_extra.py "$1")
+    need_python_packages "${requirements[@]}"
 }

@@ -1,0 +1,44 @@
+# Runs the stages of a test script, and adds up their results.
+passed=0 failed=0 skipped=0
+failed_stages=()
+
+# A stage exits with this where the machine can't run it.
+readonly SKIP=77
+skip() {
+    say "skipped: $*"
+    exit "$SKIP"
+}
+
+# count WORD LINE: the number in front of WORD, or 0.
+count() { [[ $2 =~ ([0-9]+)\ $1 ]] && echo "${BASH_REMATCH[1]}" || echo 0; }
+
+logged() { "$2" | tee "$1"; }
+
+# stage NAME: runs the function test_NAME. If its output has a line of totals, as that of the C
+# suite and of pytest does, those count; otherwise the stage is one test.
+stage() {
+    local log=build/logs/$1.log started=$SECONDS status totals failures
+    mkdir -p build/logs
+    say "stage $1"
+    isolated logged "$log" "test_$1"
+
+    totals=$(grep -E '^=* ?[0-9]+ (passed|failed|skipped|error)' "$log" | tail -n 1) || true
+    failures=$(($(count failed "$totals") + $(count error "$totals")))
+    passed=$((passed + $(count passed "$totals")))
+    skipped=$((skipped + $(count skipped "$totals")))
+    if ((status == SKIP)); then
+        skipped=$((skipped + 1))
+    elif ((status != 0 || failures > 0)); then
+        failed=$((failed + (failures > 0 ? failures : 1)))
+        failed_stages+=("$1")
+    elif [[ -z $totals ]]; then
+        passed=$((passed + 1))
+    fi
+    say "stage $1 took $((SECONDS - started)) s"
+}
+
+finish() {
+    ((failed == 0)) || say "failed: ${failed_stages[*]}"
+    echo "$passed passed, $failed failed, $skipped skipped"
+    ((failed == 0))
+}
