@@ -62,7 +62,7 @@ TEST(any_strides_alignment_and_rank_work) {
 /* A column of gates over the dtype's whole range, densest where the curves bend. SwiGLU gets a
  * second column of ones. */
 static array *sweep(qv_dtype dtype, qv_activation activation) {
-    const int64_t count = 2048, top = dtype == QV_F16 ? 15 : 127;
+    const int64_t count = 2048, top = dtype == QV_F16 ? 15 : 126; /* 2z must fit f32 */
     array *z = filled(dtype, SHAPE(count, activation == QV_ACTIVATION_SWIGLU ? 2 : 1), 1);
     for (int64_t i = 0; i < count; i++) {
         const double wide = scalbn(1 + 0.99 * random_uniform(), (int)(i / 4 % (2 * top) - top + 1));

@@ -135,7 +135,7 @@ TEST(bad_options_and_null_handles_are_refused) {
 TEST_ON(ON_CPU_TIERS, a_cpu_context_makes_no_gpu_memory) {
     qv_tensor *tensor = NULL;
     for (qv_device device = {QV_DEVICE_PINNED, 0}; device.kind <= QV_DEVICE_CUDA; device.kind++)
-        REFUSED(QV_ERROR_DEVICE, "device",
+        REFUSED(QV_ERROR_DEVICE, device.kind == QV_DEVICE_CUDA ? "cuda" : "pinned",
                 qv_tensor_create_on(context, device, QV_F32, 0, NULL, &tensor));
 }
 

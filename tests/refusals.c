@@ -17,7 +17,8 @@ static void for_each_argument(void (*check)(sample_call *call, sample_argument *
 
 /* When an input doesn't fit the others, the library can't know which of them is wrong. */
 static const char *culprits(const sample_call *call, const sample_argument *argument) {
-    if (argument->kind == QV_ARGUMENT_OUTPUT) return argument->name;
+    const bool sets_sizes = !strcmp(call->op->name, "int8_untile"); /* as padding hides them */
+    if (argument->kind == QV_ARGUMENT_OUTPUT && !sets_sizes) return argument->name;
     enum { ROOM = 256 };
     char *names = allocate_zeroed(ROOM, 1);
     for (size_t i = 0; i < call->op->argument_count; i++)
@@ -55,7 +56,9 @@ static void change_dtype(sample_call *call, sample_argument *argument) {
     if (argument->scales) return;
     const qv_dtype dtype = argument->values->dtype == QV_I32 ? QV_F32 : QV_I32;
     argument->values = zeros(dtype, argument->values->shape);
-    REFUSED(QV_ERROR_DTYPE, argument->name, make_call(context, call));
+    const bool takes_any = !strcmp(call->op->name, "extract_columns");
+    REFUSED(QV_ERROR_DTYPE, takes_any ? culprits(call, argument) : argument->name,
+            make_call(context, call));
 }
 
 TEST_ON(ON_ONE_TARGET, a_wrong_dtype_is_refused) {
@@ -262,7 +265,7 @@ TEST_ON(ON_ONE_TARGET, a_bad_tiled_shape_is_refused) {
     options.layout = QV_LAYOUT_COL_AMPERE;
     int64_t sizes[2] = {7, 7};
     REFUSED(QV_ERROR_SHAPE, "rows", qv_int8_tiled_shape(-1, 4, &options, sizes));
-    REFUSED(QV_ERROR_OVERFLOW, "rows", qv_int8_tiled_shape(INT64_MAX, 4, &options, sizes));
+    REFUSED(QV_ERROR_OVERFLOW, "9223372036854775807", qv_int8_tiled_shape(INT64_MAX, 4, &options, sizes));
     REFUSED(QV_ERROR_ARGUMENT, "shape", qv_int8_tiled_shape(4, 4, &options, NULL));
     CHECK(sizes[0] == 7 && sizes[1] == 7);
     array *a = random_codes(5, 40), *unpadded = zeros_like(a), *indices = zeros(QV_I32, SHAPE(40));
