@@ -45,11 +45,23 @@ void qv_prefix_error(const char *format, ...) {
     qv_set_error("%s%s", prefix, message);
 }
 
-void qv_append(qv_text *text, const char *format, ...) {
-    const size_t length = strlen(text->chars);
+__attribute__((format(printf, 3, 0))) static void append(char *chars, size_t room,
+                                                         const char *format, va_list arguments) {
+    const size_t length = strlen(chars);
+    (void)vsnprintf(chars + length, room - length, format, arguments);
+}
+
+void qv_suffix_error(const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    (void)vsnprintf(text->chars + length, sizeof text->chars - length, format, arguments);
+    append(last_error, sizeof last_error, format, arguments);
+    va_end(arguments);
+}
+
+void qv_append(qv_text *text, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    append(text->chars, sizeof text->chars, format, arguments);
     va_end(arguments);
 }
 

@@ -11,6 +11,8 @@ __attribute__((cold, format(printf, 1, 2))) void qv_set_error(const char *format
 /* Puts the place of a failure, such as "entries[3].", in front of its message. */
 __attribute__((cold, format(printf, 1, 2))) void qv_prefix_error(const char *format, ...);
 
+__attribute__((cold, format(printf, 1, 2))) void qv_suffix_error(const char *format, ...);
+
 /* Sets the message and gives `status`. A macro, so that static analysis sees the value. */
 #define QV_FAIL(status, ...) (qv_set_error(__VA_ARGS__), (status))
 

@@ -24,9 +24,14 @@ static void append_sizes(qv_text *text, const int64_t *sizes, int32_t count) {
     }
 }
 
+qv_text qv_shape_text(const qv_tensor *tensor) {
+    qv_text text = {""};
+    append_sizes(&text, tensor->shape, tensor->rank);
+    return text;
+}
+
 void qv_explain_shape(const char *name, const qv_tensor *tensor, qv_pattern pattern) {
-    qv_text given = {""};
-    append_sizes(&given, tensor->shape, tensor->rank);
+    const qv_text given = qv_shape_text(tensor);
     if (pattern.leading_rank == QV_ALL_ONES) {
         qv_set_error("%s has shape [%s]; expected one element", name, given.chars);
         return;

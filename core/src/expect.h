@@ -75,6 +75,9 @@ static inline qv_pattern qv_row_per_element(const qv_tensor *tensor, int64_t col
     return (qv_pattern){tensor->shape, tensor->rank, 1, {columns, 0}};
 }
 
+/* "2, 3" */
+qv_text qv_shape_text(const qv_tensor *tensor);
+
 /* These set the message for a tensor that failed qv_expect. */
 __attribute__((cold)) void qv_explain_dtype(const char *name, const qv_tensor *tensor,
                                             qv_accepted accepted);

@@ -45,6 +45,20 @@ qv_status qv_bind_local(qv_operation *op, const char *name, const qv_tensor *ten
     return qv_bind(op, name, tensor, access, slot);
 }
 
+void qv_explain_operands(const qv_operation *op) {
+    qv_text text = {""};
+    const char *previous = "";
+    for (size_t i = 0; i < op->operand_count; i++) {
+        const qv_operand *operand = &op->operands[i];
+        /* An int8 weight is two operands of one name. */
+        if (operand->entry != op->entry || strcmp(operand->name, previous) == 0) continue;
+        qv_append(&text, "%s%s %s [%s]", *previous ? ", " : "", operand->name,
+                  qv_dtype_name(operand->tensor->dtype), qv_shape_text(operand->tensor).chars);
+        previous = operand->name;
+    }
+    if (*previous) qv_suffix_error(" (given %s)", text.chars);
+}
+
 void *qv_temporary(qv_operation *op, qv_dtype dtype, int64_t rows, int64_t columns) {
     int64_t count;
     if (__builtin_mul_overflow(rows, columns, &count)) {

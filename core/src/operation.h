@@ -57,12 +57,18 @@ qv_status qv_bind(qv_operation *op, const char *name, const qv_tensor *tensor, q
 qv_status qv_bind_local(qv_operation *op, const char *name, const qv_tensor *tensor,
                         qv_access access, void *slot);
 
+/* Adds the arguments so far to the message of a mismatch: the fault may be in one of them. */
+__attribute__((cold)) void qv_explain_operands(const qv_operation *op);
+
 /* Checks and adds an argument. An absent optional one leaves its slot alone. */
 static inline qv_status qv_add(qv_operation *op, qv_access access, const char *name,
                                const qv_tensor *tensor, qv_accepted accepted, qv_pattern pattern,
                                void *slot) {
-    QV_TRY(qv_expect(name, tensor, accepted, pattern));
-    return tensor ? qv_bind_local(op, name, tensor, access, slot) : QV_OK;
+    const qv_status status = qv_expect(name, tensor, accepted, pattern);
+    if (!tensor) return status;
+    if (status == QV_OK) return qv_bind_local(op, name, tensor, access, slot);
+    qv_explain_operands(op);
+    return status;
 }
 
 static inline qv_status qv_input(qv_operation *op, const char *name, const qv_tensor *tensor,

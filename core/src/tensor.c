@@ -142,7 +142,7 @@ static qv_status resolve_device(const qv_context *context, qv_device *device) {
     if (device->kind == QV_DEVICE_PINNED && !context->cuda)
         return QV_FAIL(QV_ERROR_DEVICE, "device is pinned, which needs a GPU's context (%s)",
                        context->cuda_note.chars);
-    return qv_check_reach(context, "the new tensor", *device);
+    return qv_check_reach(context, "device: the new tensor", *device);
 }
 
 static qv_status create(qv_context *context, qv_tensor_info info, bool zeroed, qv_tensor **tensor) {

@@ -20,16 +20,18 @@ static qv_status read_layout(const qv_layout_options *given, qv_tiled_shape *til
     return qv_check_choice("options.layout", (int)options.layout, qv_layout_names);
 }
 
-static qv_status round_up(int64_t size, int64_t multiple, int64_t *rounded) {
-    if (!__builtin_mul_overflow(qv_divide_up(size, multiple), multiple, rounded)) return QV_OK;
-    return QV_FAIL(QV_ERROR_OVERFLOW, "a size of %" PRId64 " overflows when padded", size);
+static bool round_up(int64_t size, int64_t multiple, int64_t *rounded) {
+    return !__builtin_mul_overflow(qv_divide_up(size, multiple), multiple, rounded);
 }
 
 /* Sets the sizes of `tiled` to hold a rows x columns matrix. */
 static qv_status fit_matrix(int64_t rows, int64_t columns, qv_tiled_shape *tiled) {
-    QV_TRY(round_up(tiled->transpose ? columns : rows, padding[tiled->layout].rows, &tiled->rows));
-    return round_up(tiled->transpose ? rows : columns, padding[tiled->layout].columns,
-                    &tiled->columns);
+    if (round_up(tiled->transpose ? columns : rows, padding[tiled->layout].rows, &tiled->rows) &&
+        round_up(tiled->transpose ? rows : columns, padding[tiled->layout].columns,
+                 &tiled->columns))
+        return QV_OK;
+    return QV_FAIL(QV_ERROR_OVERFLOW,
+                   "%" PRId64 " rows and %" PRId64 " columns overflow when padded", rows, columns);
 }
 
 qv_status qv_int8_tiled_shape(int64_t rows, int64_t columns, const qv_layout_options *options,
