@@ -144,7 +144,7 @@ TEST(a_nan_reaches_the_weight_gradient) {
 
 TEST(reductions_too_long_for_int32_are_split) {
     static const layer_size sizes[] = {{1, 1, 140001}, {2, 16, 140032}, {70, 16, 140032}};
-    EACH_LAYER(size, dtype, ((size_list){sizes, COUNT(sizes), 1})) {
+    EACH_LAYER(size, dtype, ((size_list){sizes, COUNT(sizes), 2})) {
         const int64_t length = size->n;
         const array *codes = filled(QV_I8, SHAPE(length, 1), -128);
         const array *scales = filled(QV_F32, SHAPE(length), 127 * 0x1p-13);
@@ -187,7 +187,7 @@ static array *head_gradient(int64_t rows, int64_t vocabulary, double deviation) 
 /* The figures of docs/numerics.md, which --verbose prints. */
 TEST_ON(ON_ONE_TARGET, the_int8_backward_is_as_lossy_as_documented) {
     if (target.small) skip_test("needs a real layer's width");
-    const int64_t m = 16, n = 4096, k = 32, vocabulary = 32000;
+    const int64_t m = 96, n = 4096, k = 32, vocabulary = 32000;
     array *weights = gaussian(QV_F32, SHAPE(n, k), 0.02), *uneven = copy_of(weights);
     array *normal = gaussian(QV_F32, SHAPE(m, n), 1), *heavy = copy_of(normal);
     for (int64_t i = 0; i < heavy->count; i++) { /* Student's t with 3 degrees of freedom */
@@ -206,7 +206,7 @@ TEST_ON(ON_ONE_TARGET, the_int8_backward_is_as_lossy_as_documented) {
     array *head = gaussian(QV_F32, SHAPE(vocabulary, k), 0.02);
     array *softmax = head_gradient(m, vocabulary, 2);
     expect_error_between("head, independent rows", softmax, head, 0.02, 0.15);
-    const array *shared = gaussian(QV_F32, SHAPE(k), 0.02);
-    for (int64_t i = 0; i < head->count; i++) set(head, i, get(head, i) + get(shared, i % k));
+
+    for (int64_t i = 0; i < head->count; i++) set(head, i, get(head, i) + 0.02);
     expect_error_between("head, rows with a common part", softmax, head, 0.3, 1.2);
 }

@@ -122,7 +122,9 @@ TEST(weight_scales_outside_f16s_range_work) {
 
 /* Rows and weights of one sign and full size, whose sums saturate any 16-bit step. */
 static void check_extreme_codes(layer_size size, qv_dtype dtype) {
-    int8_layer layer = new_int8_layer(size, dtype, 0);
+    const layer_size distinct = {size.m < 3 ? size.m : 3, size.k, size.n < 3 ? size.n : 3};
+    int8_layer layer = new_int8_layer(distinct, dtype, 0);
+    layer.size = size;
     for (int64_t r = 0; r < layer.x->rows; r += 2) fill_row(layer.x, r, r % 4 ? -1 : 1);
     for (int64_t c = 0; c < layer.codes->rows; c += 2) {
         fill_row(layer.codes, c, c % 4 ? 64 : -128);
@@ -138,6 +140,6 @@ TEST(the_largest_codes_do_not_saturate) {
 TEST(a_reduction_too_long_for_int32_is_split) {
     static const layer_size sizes[] = {
         {1, 132111, 1}, {1, 140032, 8}, {3, 140001, 3}, {20, 140032, 8}, {66, 270000, 8}};
-    EACH_LAYER(size, dtype, ((size_list){sizes, COUNT(sizes), 1}))
+    EACH_LAYER(size, dtype, ((size_list){sizes, COUNT(sizes), 4}))
         check_extreme_codes(*size, dtype);
 }

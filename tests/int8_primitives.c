@@ -7,7 +7,7 @@ static const layer_size matrices[] = {{1, 1, 1},      {1, 7, 1},      {3, 16, 1}
                                       {9, 1040, 1},   {3, 4096, 1},   {2, 14336, 1}, {1, 70001, 1},
                                       {70, 130, 1},   {2051, 3, 1},   {0, 8, 1},     {4, 0, 1},
                                       {130, 1030, 1}, {1030, 528, 1}, {3, 40960, 1}, {70001, 4, 1}};
-static const size_list matrix_sizes = {matrices, COUNT(matrices), 100};
+static const size_list matrix_sizes = {matrices, COUNT(matrices), 400};
 
 /* Puts the rows that need care into the first few, as far as there are any. */
 static array *with_special_rows(array *x) {

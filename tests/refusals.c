@@ -265,7 +265,8 @@ TEST_ON(ON_ONE_TARGET, a_bad_tiled_shape_is_refused) {
     options.layout = QV_LAYOUT_COL_AMPERE;
     int64_t sizes[2] = {7, 7};
     REFUSED(QV_ERROR_SHAPE, "rows", qv_int8_tiled_shape(-1, 4, &options, sizes));
-    REFUSED(QV_ERROR_OVERFLOW, "9223372036854775807", qv_int8_tiled_shape(INT64_MAX, 4, &options, sizes));
+    REFUSED(QV_ERROR_OVERFLOW, "9223372036854775807",
+            qv_int8_tiled_shape(INT64_MAX, 4, &options, sizes));
     REFUSED(QV_ERROR_ARGUMENT, "shape", qv_int8_tiled_shape(4, 4, &options, NULL));
     CHECK(sizes[0] == 7 && sizes[1] == 7);
     array *a = random_codes(5, 40), *unpadded = zeros_like(a), *indices = zeros(QV_I32, SHAPE(40));

@@ -1,16 +1,20 @@
 #include "harness.h"
 
-/* The nearest 16-bit float with `fraction` bits after the point, by its definition. */
+/* The nearest 16-bit float with `fraction` bits after the point, straight from the double. */
 static uint16_t encode_16(double value, int fraction) {
     const int bias = (1 << (14 - fraction)) - 1;
-    const uint32_t infinity = (uint32_t)(2 * bias + 1) << fraction;
-    const uint32_t sign = signbit(value) ? 0x8000 : 0;
+    const uint64_t infinity = (uint64_t)(2 * bias + 1) << fraction, one = UINT64_C(1) << 52;
     if (isnan(value)) return (uint16_t)(infinity | 1u << (fraction - 1));
-    if (isinf(value)) return (uint16_t)(sign | infinity);
-    int exponent = value == 0 ? 1 - bias : ilogb(value);
-    if (exponent < 1 - bias) exponent = 1 - bias;
-    const uint32_t steps = (uint32_t)rint(scalbn(fabs(value), fraction - exponent));
-    const uint32_t bits = ((uint32_t)(exponent + bias - 1) << fraction) + steps;
+    uint64_t wide = 0;
+    memcpy(&wide, &value, sizeof wide);
+    const uint64_t sign = wide >> 63 << 15, significand = wide % one + one;
+    const int field = (int)(wide / one % 2048) - 1023 + bias;
+    const int dropped = 52 - fraction + (field < 1 ? 1 - field : 0); /* more for a subnormal */
+    if (dropped > 53) return (uint16_t)sign;
+    const uint64_t under_half = (UINT64_C(1) << (dropped - 1)) - 1,
+                   odd = significand >> dropped & 1;
+    const uint64_t bits = ((uint64_t)(field < 1 ? 0 : field - 1) << fraction) +
+                          ((significand + under_half + odd) >> dropped);
     return (uint16_t)(sign | (bits < infinity ? bits : infinity));
 }
 
@@ -30,6 +34,20 @@ __attribute__((constructor)) static void fill_16_bit_tables(void) {
     for (uint32_t bits = 0; bits < 1 << 16; bits++) {
         f16_values[bits] = decode_16(bits, 10);
         bf16_values[bits] = decode_16(bits, 7);
+    }
+}
+
+void get_many(const array *a, int64_t first, int64_t count, double *values) {
+    const float *table = a->dtype == QV_F16 ? f16_values : bf16_values;
+    if (a->dtype == QV_F32) {
+        for (int64_t i = 0; i < count; i++) values[i] = ((const float *)a->data)[first + i];
+    } else if (a->dtype == QV_I8) {
+        for (int64_t i = 0; i < count; i++) values[i] = ((const int8_t *)a->data)[first + i];
+    } else if (a->dtype == QV_F16 || a->dtype == QV_BF16) {
+        for (int64_t i = 0; i < count; i++)
+            values[i] = table[((const uint16_t *)a->data)[first + i]];
+    } else {
+        for (int64_t i = 0; i < count; i++) values[i] = get(a, first + i);
     }
 }
 

@@ -28,6 +28,7 @@ typedef struct array {
 
 /* Element `index` of the flattened array. `set` rounds to the nearest, ties to even. */
 double get(const array *a, int64_t index);
+void get_many(const array *a, int64_t first, int64_t count, double *values);
 void set(array *a, int64_t index, double value);
 double round_to(qv_dtype dtype, double value);
 void fill_row(array *a, int64_t row, double value);

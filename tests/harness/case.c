@@ -41,13 +41,22 @@ double random_uniform(void) {
     return ((double)(random_bits() >> 12) + 0.5) * 0x1p-52;
 }
 
-double random_gaussian(void) { /* Marsaglia's polar method */
-    for (;;) {
-        const double u = 2 * random_uniform() - 1;
-        const double v = 2 * random_uniform() - 1;
-        const double square = u * u + v * v;
-        if (square < 1) return u * sqrt(-2 * log(square) / square);
+static float gaussians[1 << 12];
+
+__attribute__((constructor)) static void fill_gaussians(void) {
+    for (size_t i = 0; i < COUNT(gaussians); i += 2) { /* Box-Muller, in pairs that cancel */
+        const double radius = sqrt(-2 * log(random_uniform()));
+        gaussians[i] = (float)(radius * cos(2 * M_PI * random_uniform()));
+        gaussians[i + 1] = -gaussians[i];
     }
+}
+
+/* A sum of Gaussians is one, and far cheaper than a logarithm. */
+double random_gaussian(void) {
+    uint64_t bits = random_bits();
+    double sum = 0;
+    for (int draw = 0; draw < 4; draw++, bits >>= 16) sum += gaussians[bits % COUNT(gaussians)];
+    return sum / 2;
 }
 
 void *defer(void (*release)(void *object), void *object) {

@@ -19,7 +19,7 @@ matrix new_matrix(int64_t rows, int64_t columns) {
 
 matrix to_matrix(const array *a) {
     matrix m = new_matrix(a->rows, a->columns);
-    for (int64_t i = 0; i < a->count; i++) m.at[i] = get(a, i);
+    get_many(a, 0, a->count, m.at);
     return m;
 }
 
@@ -33,8 +33,13 @@ static bool identical(double a, double b) {
 
 static void note_mismatch(mismatches *found, const array *result, int64_t index, double wanted) {
     const int64_t column = index % result->columns;
-    if (!found->count++) *found = (mismatches){1, index, 0, column, column, wanted};
-    found->last_row = index / result->columns;
+    const int64_t row = index / result->columns;
+    if (!found->count++) *found = (mismatches){1, index, row, column, column, wanted};
+    if (index < found->first) {
+        found->first = index;
+        found->wanted = wanted;
+    }
+    if (row > found->last_row) found->last_row = row;
     if (column < found->lowest_column) found->lowest_column = column;
     if (column > found->highest_column) found->highest_column = column;
 }
@@ -60,17 +65,31 @@ static double scan(const array *result, matrix wanted, const double *low, const 
         wanted.columns > result->columns)
         abandon_test("a reference doesn't fit its result");
     double error = 0, norm = 0;
-    for (int64_t r = 0, index = 0; r < result->rows; r++) {
-        const int64_t start = r % wanted.rows * wanted.columns, end = start + wanted.columns;
-        for (int64_t c = 0, i = start; c < result->columns; c++, index++) {
-            const double value = get(result, index), exact = wanted.at[i];
-            if (low && !(value >= low[i] && value <= high[i]) && !identical(value, exact))
-                note_mismatch(found, result, index, exact);
-            if (isfinite(exact) && (isfinite(value) || !low)) {
-                error += (value - exact) * (value - exact);
-                norm += exact * exact;
+    double *row = allocate_zeroed(result->columns, sizeof *row);
+    const size_t row_bytes = result->bytes / (size_t)result->rows;
+    for (int64_t first = 0; first < wanted.rows; first++) {
+        const int64_t start = first * wanted.columns, end = start + wanted.columns;
+        const char *passed = NULL; /* a row that equals it needs no second look */
+        double row_error = 0, row_norm = 0;
+        for (int64_t r = first; r < result->rows; r += wanted.rows) {
+            const char *bytes = (const char *)result->data + (size_t)r * row_bytes;
+            if (!passed || memcmp(bytes, passed, row_bytes) != 0) {
+                const int64_t before = found->count;
+                row_error = row_norm = 0;
+                get_many(result, r * result->columns, result->columns, row);
+                for (int64_t c = 0, i = start; c < result->columns;
+                     c++, i = i + 1 < end ? i + 1 : start) {
+                    const double value = row[c], exact = wanted.at[i];
+                    if (!(value >= low[i] && value <= high[i]) && !identical(value, exact))
+                        note_mismatch(found, result, r * result->columns + c, exact);
+                    if (!isfinite(exact)) continue;
+                    row_error += (value - exact) * (value - exact);
+                    row_norm += exact * exact;
+                }
+                passed = found->count == before ? bytes : NULL;
             }
-            if (++i == end) i = start;
+            error += row_error;
+            norm += row_norm;
         }
     }
     if (wanted.rows * wanted.columns < FEW)
@@ -79,7 +98,7 @@ static double scan(const array *result, matrix wanted, const double *low, const 
 }
 
 double relative_error(const array *result, matrix wanted) {
-    return scan(result, wanted, NULL, NULL, NULL);
+    return scan(result, wanted, wanted.at, wanted.at, &(mismatches){0});
 }
 
 bool expect_close(const char *what, const array *result, matrix wanted) {

@@ -45,7 +45,8 @@ matrix extended(matrix a, int64_t rows, int64_t columns) {
 
 matrix column_sums(matrix a) {
     matrix sums = new_matrix(1, a.columns);
-    for (int64_t i = 0; i < a.rows * a.columns; i++) sums.at[i % a.columns] += a.at[i];
+    for (int64_t r = 0; r < a.rows; r++)
+        for (int64_t c = 0; c < a.columns; c++) sums.at[c] += a.at[r * a.columns + c];
     sums.typical = fmax(root_mean_square(a), a.typical) * sqrt((double)a.rows);
     return sums;
 }
