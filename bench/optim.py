@@ -111,8 +111,10 @@ def copy_contender(like: torch.Tensor) -> Contender:
 
 def blockwise_contenders(x: torch.Tensor) -> tuple[Contender, Contender]:
     """Quaver's quantize and dequantize; both carry the round trip's error."""
-    quantize = partial(qt.functional.quantize_blockwise, x, block_size=BLOCK_SIZE)
-    dequantize = partial(qt.functional.dequantize_blockwise, quantize())
+    quantize = partial(qt.functional.blockwise_quantize, x, block_size=BLOCK_SIZE)
+    dequantize = partial(
+        qt.functional.blockwise_dequantize, *quantize(), block_size=BLOCK_SIZE, dtype=x.dtype
+    )
     error = relative_error(dequantize(), x)
     return Contender(quantize, error), Contender(dequantize, error)
 

@@ -1,10 +1,12 @@
-"""What int8 costs a pretrained model: perplexity, and a fine-tune with 8-bit optimizer state."""
+"""What 8 bits cost a model: its perplexity, and the loss that training reaches."""
 
 from __future__ import annotations
 
 import hashlib
 import importlib.metadata
+import json
 import math
+import subprocess
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -21,7 +23,8 @@ SCORED_TOKENS = 20480
 STEPS = 200
 HELD_OUT_TOKENS = 2048
 CLEAR_GAIN = 0.1  # nats that the reference run must gain for the comparison to mean something
-CACHE = Path(__file__).parents[2] / "build" / "bench-cache"
+ROOT = Path(__file__).parents[2]
+CACHE = ROOT / "build" / "bench-cache"
 
 
 def _perplexity(
@@ -90,9 +93,9 @@ def _train(
 
 def _moments_are_uint8(optimizer: torch.optim.Optimizer) -> bool:
     return all(
-        [v.dtype for v in optimizer.state[p].values() if getattr(v, "shape", None) == p.shape]
-        == [torch.uint8] * 2
-        for p in optimizer.param_groups[0]["params"]
+        optimizer.state[parameter][moment].dtype == torch.uint8
+        for parameter in optimizer.param_groups[0]["params"]
+        for moment in ("state1", "state2")
     )
 
 
@@ -109,9 +112,22 @@ def _fine_tune(settings: Settings) -> Iterator[Row]:
     yield Row("gain", ours, peer, gain / reference, Goal(0.95), "nats", note)
 
 
+def _convergence(settings: Settings) -> Iterator[Row]:
+    """bench/convergence.c trains the demo's model with each method, in 8 and in 32 bits."""
+    program = ROOT / "build" / "release" / "bench" / "convergence"
+    if not program.exists():
+        raise UnavailableError(f"{program.relative_to(ROOT)} isn't built; scripts/bench builds it")
+    brief = ["--steps", "20", "--seeds", "1"] if settings.smoke else []
+    run = subprocess.run([program, *brief], cwd=ROOT, stdout=subprocess.PIPE, check=True)
+    for method in json.loads(run.stdout)["methods"]:
+        ours, peer = Result(OURS, [method["loss_8bit"]]), Result("32-bit", [method["loss_32bit"]])
+        yield cost(method["name"], ours, peer, Goal(1.01), "nats")
+
+
 def cases(settings: Settings) -> Iterator[Case]:
-    """Two models in two modes, and the fine-tune."""
+    """Two models in two modes, the fine-tune, and every optimizer on a small model."""
     for label, name in (("gpt2", GPT2), ("smollm2", SMOLLM2)):
         for mode in ("llm_int8", "auto"):
             yield Case(f"perplexity/{label}/{mode}", partial(_compare, settings, name, mode))
     yield Case("fine-tune", partial(_fine_tune, settings))
+    yield Case("convergence", partial(_convergence, settings))
