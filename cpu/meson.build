@@ -1,4 +1,7 @@
-cpu_sources = files(
+# The tests compile this too, to give it cgroups of their own making.
+cpu_quota_source = files('runtime/processors.c')
+
+cpu_sources = cpu_quota_source + files(
   '../core/interface/backend/code_book.c',
   'backend.c',
   'ops/blockwise.c',
@@ -18,7 +21,6 @@ cpu_sources = files(
   'runtime/features.c',
   'runtime/parallel.c',
   'runtime/pool.c',
-  'runtime/processors.c',
   'runtime/tiers.c',
 )
 

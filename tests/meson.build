@@ -27,6 +27,8 @@ suites = files(
   'activation.c',
   'blockwise.c',
   'contexts.c',
+  'cpu_blocking.c',
+  'cpu_threads.c',
   'dense.c',
   'int8_backward.c',
   'int8_extremes.c',
@@ -50,8 +52,9 @@ suites = files(
 
 quaver_tests = executable(
   'quaver_tests',
-  harness + suites,
+  harness + suites + cpu_quota_source,
   c_args: ['-D_GNU_SOURCE'],
+  include_directories: include_directories('../cpu'),
   dependencies: [quaver_dep, cmocka, libm, threads, cc.find_library('dl', required: false)],
 )
 test('numerics', quaver_tests, timeout: 1800, verbose: true)
