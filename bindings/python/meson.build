@@ -1,0 +1,29 @@
+python.extension_module(
+  '_native',
+  files(
+    'native/dlpack.c',
+    'native/handles.c',
+    'native/marshal.c',
+    'native/module.c',
+    'native/torch_host.c',
+  ),
+  dependencies: [quaver_dep, threads, dependency('dl')],
+  limited_api: '3.11',
+  # Not install_rpath, which older versions of meson-python drop.
+  link_args: '-Wl,-rpath,' + (host_machine.system() == 'darwin' ? '@loader_path' : '$ORIGIN'),
+  subdir: 'quaver',
+  install: true,
+)
+
+install_subdir(
+  'quaver',
+  install_dir: python.get_install_dir(),
+  install_tag: 'python-runtime',
+  exclude_directories: [
+    '__pycache__',
+    '_ops/__pycache__',
+    'compat/__pycache__',
+    'torch/__pycache__',
+    'torch/optim/__pycache__',
+  ],
+)

@@ -1,0 +1,43 @@
+/* The extension's entry point, and statuses as exceptions. */
+#include "native.h"
+
+PyObject *raise_error(qv_status status, const char *format, ...) {
+    PyErr_Clear();
+    va_list arguments;
+    va_start(arguments, format);
+    PyObject *message = PyUnicode_FromFormatV(format, arguments);
+    va_end(arguments);
+    PyObject *errors = message ? PyImport_ImportModule("quaver.errors") : NULL;
+    PyObject *type =
+        errors ? PyObject_CallMethod(errors, "error_type", "s", qv_status_name(status)) : NULL;
+    if (type) PyErr_SetObject(type, message);
+    Py_XDECREF(type);
+    Py_XDECREF(errors);
+    Py_XDECREF(message);
+    return NULL;
+}
+
+PyObject *raise_status(qv_status status) {
+    /* An allocator's own exception, such as torch's OutOfMemoryError, is what callers catch. */
+    return PyErr_Occurred() ? NULL : raise_error(status, "%s", qv_last_error());
+}
+
+static struct PyModuleDef definition = {
+    .m_base = PyModuleDef_HEAD_INIT,
+    .m_name = "quaver._native",
+    .m_doc = "libquaver's handles, and a function for each entry of its op table.",
+    .m_size = -1,
+    .m_methods = handle_functions,
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+    PyObject *module = PyModule_Create(&definition);
+    PyObject *ops = module ? make_op_functions() : NULL;
+    bool made = ops && PyModule_AddObjectRef(module, "ops", ops) == 0 &&
+                PyModule_AddFunctions(module, dlpack_functions) == 0 &&
+                PyModule_AddFunctions(module, torch_functions) == 0 &&
+                PyModule_AddStringConstant(module, "version", qv_version()) == 0;
+    Py_XDECREF(ops);
+    if (!made) Py_CLEAR(module);
+    return module;
+}

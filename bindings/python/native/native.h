@@ -1,0 +1,64 @@
+/* What the files of the quaver._native extension share. */
+#ifndef QV_PYTHON_NATIVE_H
+#define QV_PYTHON_NATIVE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "quaver/op_table.h"
+#include "quaver/quaver.h"
+
+/* Unless it says otherwise, a function that returns false or NULL has set a Python exception. */
+
+/* module.c */
+PyObject *raise_error(qv_status status, const char *format, ...);
+PyObject *raise_status(qv_status status); /* with the library's message, unless one is pending */
+
+/* handles.c. Python's Tensor, Int8Weight and Context each hold a capsule, as `_handle`. */
+#define TENSOR_CAPSULE "quaver.tensor"
+#define WEIGHT_CAPSULE "quaver.int8_weight"
+#define CONTEXT_CAPSULE "quaver.context"
+
+/* A context serves one thread at a time, which the GIL no longer ensures once it is released. */
+typedef struct locked_context {
+    qv_context *context;
+    PyThread_type_lock lock;
+} locked_context;
+
+#define WITH_CONTEXT(locked, statement)                                                            \
+    do {                                                                                           \
+        PyThreadState *thread = PyEval_SaveThread();                                               \
+        PyThread_acquire_lock((locked)->lock, WAIT_LOCK);                                          \
+        statement;                                                                                 \
+        PyThread_release_lock((locked)->lock);                                                     \
+        PyEval_RestoreThread(thread);                                                              \
+    } while (0)
+
+extern PyMethodDef handle_functions[];
+void *handle_of(PyObject *object, const char *capsule_name); /* NULL, and no exception, if none */
+PyObject *wrap_tensor(qv_tensor *tensor);                    /* takes ownership */
+bool read_dimensions(PyObject *tuple, int64_t values[QV_MAX_RANK], int32_t *count);
+
+/* dlpack.c */
+extern PyMethodDef dlpack_functions[];
+
+/* torch_host.c */
+typedef struct tensor_description {
+    qv_tensor_info info;
+    int64_t shape[QV_MAX_RANK];
+    int64_t strides[QV_MAX_RANK];
+} tensor_description;
+
+extern PyMethodDef torch_functions[];
+bool is_torch_tensor(PyObject *object);
+bool describe_torch_tensor(PyObject *tensor, const char *name, tensor_description *description);
+qv_context *torch_context(int32_t gpu); /* this thread's, ready for a call; -1 is the CPU */
+
+/* marshal.c */
+PyObject *make_op_functions(void);
+
+#endif

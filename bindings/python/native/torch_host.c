@@ -1,0 +1,212 @@
+/* Running as PyTorch's guest without linking it: its tensors, streams, allocator and threads. */
+#include "native.h"
+
+#include <dlfcn.h>
+#include <pthread.h>
+
+#include "dlpack_abi.h"
+
+#define MAX_GPUS 128 /* torch's device index is 8 bits, signed */
+
+/* What attach_torch was given. quaver/torch/_host.py says what each does. */
+static struct {
+    PyTypeObject *tensor_type;
+    PyTypeObject *parameter_type;
+    PyObject *describe;
+    PyObject *thread_count;
+    PyObject *current_stream;
+    PyObject *allocate;
+    PyObject *release;
+    const dl_exchange *exchange; /* NULL in older versions */
+} torch;
+
+static struct {
+    void (*parallel)(void (*body)(void *), void *data, unsigned threads, unsigned flags);
+    int (*thread_number)(void);
+    int (*team_size)(void);
+} openmp;
+
+bool is_torch_tensor(PyObject *object) {
+    return torch.tensor_type && (Py_TYPE(object) == torch.parameter_type ||
+                                 PyObject_TypeCheck(object, torch.tensor_type));
+}
+
+bool describe_torch_tensor(PyObject *tensor, const char *name, tensor_description *description) {
+    qv_tensor_info *info = &description->info;
+    PyTypeObject *type = Py_TYPE(tensor);
+    if (torch.exchange && (type == torch.tensor_type || type == torch.parameter_type)) {
+        dl_tensor source;
+        if (torch.exchange->describe(tensor, &source) == 0 &&
+            read_dl_tensor(&source, info) == QV_OK) {
+            return true;
+        }
+        PyErr_Clear(); /* the slow way says better what is wrong */
+    }
+    *info = (qv_tensor_info){
+        .size = sizeof *info, .shape = description->shape, .strides = description->strides};
+    PyObject *fields = PyObject_CallFunction(torch.describe, "Os", tensor, name);
+    PyObject *address;
+    PyObject *shape;
+    PyObject *strides;
+    bool read = fields &&
+                PyArg_ParseTuple(fields, "Oi(ii)OO", &address, &info->dtype, &info->device.kind,
+                                 &info->device.index, &shape, &strides) &&
+                read_dimensions(shape, description->shape, &info->rank) &&
+                read_dimensions(strides, description->strides, &info->rank);
+    if (read) info->data = PyLong_AsVoidPtr(address);
+    Py_XDECREF(fields);
+    return read && !PyErr_Occurred();
+}
+
+/* Consumes a call's result, an address. */
+static void *address_from(PyObject *result) {
+    void *address = result ? PyLong_AsVoidPtr(result) : NULL;
+    Py_XDECREF(result);
+    return address;
+}
+
+/* The exception of a failure stays pending on this thread, and the op's caller gets it. */
+static void *allocate_scratch(void *user, size_t bytes, qv_device device, void *stream) {
+    (void)user;
+    if (device.kind != QV_DEVICE_CUDA) return NULL;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    void *memory =
+        address_from(PyObject_CallFunction(torch.allocate, "KiN", (unsigned long long)bytes,
+                                           device.index, PyLong_FromVoidPtr(stream)));
+    PyGILState_Release(gil);
+    return memory;
+}
+
+static void release_scratch(void *user, void *memory, qv_device device, void *stream) {
+    (void)user, (void)device, (void)stream;
+    PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *result = PyObject_CallFunction(torch.release, "N", PyLong_FromVoidPtr(memory));
+    if (!result) PyErr_WriteUnraisable(torch.release);
+    Py_XDECREF(result);
+    PyGILState_Release(gil);
+}
+
+typedef struct parallel_region {
+    int32_t workers;
+    void (*work)(void *job, int32_t worker);
+    void *job;
+} parallel_region;
+
+static void run_share(void *data) {
+    const parallel_region *region = data;
+    int team_size = openmp.team_size();
+    for (int worker = openmp.thread_number(); worker < region->workers; worker += team_size) {
+        region->work(region->job, worker);
+    }
+}
+
+static void run_on_openmp(void *user, int32_t workers, void (*work)(void *, int32_t), void *job) {
+    (void)user;
+    parallel_region region = {workers, work, job};
+    /* Always torch's whole team: libgomp ends the threads that a smaller one leaves out. */
+    if (workers > 1) openmp.parallel(run_share, &region, 0, 0);
+    if (workers == 1) work(job, 0);
+}
+
+static void find_openmp(const char *torch_library) {
+    void *library = dlopen(torch_library, RTLD_LAZY | RTLD_NOLOAD); /* searched with its needs */
+    if (!library) return;
+    *(void **)&openmp.thread_number = dlsym(library, "omp_get_thread_num");
+    *(void **)&openmp.team_size = dlsym(library, "omp_get_num_threads");
+    if (openmp.thread_number && openmp.team_size) {
+        *(void **)&openmp.parallel = dlsym(library, "GOMP_parallel");
+    }
+    dlclose(library);
+}
+
+static pthread_key_t contexts_key; /* to a thread's contexts: the CPU's, then each GPU's */
+
+static void destroy_contexts(void *value) {
+    qv_context **contexts = value;
+    for (int slot = 0; slot <= MAX_GPUS; slot++) qv_context_destroy(contexts[slot]);
+    free(value);
+}
+
+static qv_context **context_slot(int32_t gpu) {
+    qv_context **contexts = pthread_getspecific(contexts_key);
+    if (!contexts) {
+        contexts = calloc(MAX_GPUS + 1, sizeof(qv_context *));
+        if (!contexts || pthread_setspecific(contexts_key, contexts) != 0) {
+            free(contexts);
+            PyErr_NoMemory();
+            return NULL;
+        }
+    }
+    return &contexts[gpu + 1];
+}
+
+static qv_status create_context(int32_t gpu, qv_context **context) {
+    qv_context_options options = qv_context_defaults();
+    if (gpu >= 0) {
+        options.device = (qv_device){QV_DEVICE_CUDA, gpu};
+        options.allocator = (qv_allocator){allocate_scratch, release_scratch, NULL};
+    } else {
+        options.device.kind = QV_DEVICE_CPU;
+        if (openmp.parallel) options.parallel_for.run = run_on_openmp;
+    }
+    return qv_context_create(&options, context);
+}
+
+static qv_status follow_stream(qv_context *context, int32_t gpu) {
+    void *stream = address_from(PyObject_CallFunction(torch.current_stream, "i", gpu));
+    return PyErr_Occurred() ? QV_ERROR_ARGUMENT : qv_context_set_stream(context, stream);
+}
+
+static qv_status follow_thread_count(qv_context *context) {
+    PyObject *count = PyObject_CallNoArgs(torch.thread_count);
+    long threads = count ? PyLong_AsLong(count) : -1;
+    Py_XDECREF(count);
+    return qv_context_set_threads(context, (int32_t)threads);
+}
+
+qv_context *torch_context(int32_t gpu) {
+    if (!torch.tensor_type || gpu >= MAX_GPUS) {
+        raise_error(QV_ERROR_ARGUMENT, "these tensors need a quaver.Context");
+        return NULL;
+    }
+    qv_context **slot = context_slot(gpu);
+    if (!slot) return NULL;
+    qv_status status = *slot ? QV_OK : create_context(gpu, slot);
+    if (status == QV_OK) status = gpu >= 0 ? follow_stream(*slot, gpu) : follow_thread_count(*slot);
+    if (status == QV_OK) return *slot;
+    raise_status(status);
+    return NULL;
+}
+
+static const dl_exchange *usable_exchange(PyObject *capsule) {
+    if (!PyCapsule_IsValid(capsule, "dlpack_exchange_api")) return NULL;
+    const dl_exchange *exchange = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
+    return exchange->major == DL_MAJOR_VERSION && exchange->describe ? exchange : NULL;
+}
+
+static PyObject *attach_torch(PyObject *Py_UNUSED(module), PyObject *args) {
+    static PyObject *attached; /* keeps everything in `torch` alive */
+    PyObject *exchange;
+    const char *library;
+    if (!attached && pthread_key_create(&contexts_key, destroy_contexts) != 0) {
+        return PyErr_NoMemory();
+    }
+    if (!PyArg_ParseTuple(args, "O!O!OsOOOOO", &PyType_Type, &torch.tensor_type, &PyType_Type,
+                          &torch.parameter_type, &exchange, &library, &torch.describe,
+                          &torch.thread_count, &torch.current_stream, &torch.allocate,
+                          &torch.release)) {
+        torch.tensor_type = NULL;
+        return NULL;
+    }
+    Py_XDECREF(attached);
+    attached = Py_NewRef(args);
+    torch.exchange = usable_exchange(exchange);
+    find_openmp(library);
+    return Py_BuildValue("NN", PyBool_FromLong(torch.exchange != NULL),
+                         PyBool_FromLong(openmp.parallel != NULL));
+}
+
+PyMethodDef torch_functions[] = {
+    {"attach_torch", attach_torch, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};

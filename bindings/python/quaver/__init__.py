@@ -1,0 +1,50 @@
+"""Quaver: 8-bit linear layers, fused dense layers and 8-bit optimizers on CPUs and CUDA GPUs.
+
+The ops take NumPy arrays or anything else that speaks DLPack, without a copy, run where their
+inputs live, and return `Tensor`s. For PyTorch, import `quaver.torch`.
+"""
+
+from quaver import _native
+from quaver import errors as errors
+from quaver._array_ops import ArrayOps as _ArrayOps
+from quaver._array_ops import code_book as code_book
+from quaver._context import Context as Context
+from quaver._context import info as info
+from quaver._int8_weight import Int8Weight as Int8Weight
+from quaver._optimizer import Optimizer as Optimizer
+from quaver._tensor import Tensor as Tensor
+from quaver._tensor import asarray as asarray
+from quaver._tensor import zeros as zeros
+from quaver.errors import QuaverError as QuaverError
+
+__version__ = _native.version
+
+_arrays = _ArrayOps()
+activate = _arrays.activate
+activate_backward = _arrays.activate_backward
+blockwise_dequantize = _arrays.blockwise_dequantize
+blockwise_quantize = _arrays.blockwise_quantize
+cross_entropy = _arrays.cross_entropy
+cross_entropy_with_grad = _arrays.cross_entropy_with_grad
+dense = _arrays.dense
+dense_backward_input = _arrays.dense_backward_input
+dense_backward_weight = _arrays.dense_backward_weight
+dense_saving = _arrays.dense_saving
+embedding = _arrays.embedding
+embedding_backward = _arrays.embedding_backward
+extract_columns = _arrays.extract_columns
+int8_dequantize_product = _arrays.int8_dequantize_product
+int8_dequantize_rows = _arrays.int8_dequantize_rows
+int8_linear = _arrays.int8_linear
+int8_linear_backward_input = _arrays.int8_linear_backward_input
+int8_linear_backward_weight = _arrays.int8_linear_backward_weight
+int8_linear_saving = _arrays.int8_linear_saving
+int8_matmul = _arrays.int8_matmul
+int8_mlp = _arrays.int8_mlp
+int8_mlp_backward = _arrays.int8_mlp_backward
+int8_quantize_double = _arrays.int8_quantize_double
+int8_quantize_rows = _arrays.int8_quantize_rows
+int8_tile = _arrays.int8_tile
+int8_untile = _arrays.int8_untile
+mlp = _arrays.mlp
+mlp_backward = _arrays.mlp_backward

@@ -1,0 +1,46 @@
+"""Python's spellings of the C API's enumerations, in their order."""
+
+import re
+from collections.abc import Sequence
+from typing import Literal, get_args
+
+from quaver.errors import ArgumentError, DeviceError, DTypeError
+
+Activation = Literal["none", "relu", "gelu", "gelu_approx", "sqrelu", "silu", "swiglu"]
+Mode = Literal["auto", "llm_int8", "weight_only"]
+Backward = Literal["float", "int8"]
+Layout = Literal["row", "col32", "col_turing", "col_ampere"]
+Book = Literal["signed", "unsigned"]
+
+LAYOUTS: tuple[Layout, ...] = get_args(Layout)
+DTYPES = ("float32", "float16", "bfloat16", "int8", "uint8", "int32")
+DEVICE_KINDS = ("auto", "cpu", "pinned", "cuda")
+
+
+def choice_index(name: str, value: object, choices: Sequence[object]) -> int:
+    """The position of `value` among `choices`, or an error that lists them."""
+    if value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ArgumentError(f"{name} is {value!r}; it must be one of {listed}")
+    return choices.index(value)
+
+
+def dtype_index(dtype: object, name: str = "dtype") -> int:
+    """The qv_dtype of a name, or of a NumPy or torch dtype."""
+    spelling = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    if spelling not in DTYPES:
+        raise DTypeError(f"{name} is {spelling}; Quaver takes {', '.join(DTYPES)}")
+    return DTYPES.index(spelling)
+
+
+def parse_device(device: object) -> tuple[int, int]:
+    """The qv_device of a name such as "cuda:1"."""
+    match = re.fullmatch(r"(auto|cpu|pinned)|cuda(?::(\d{1,6}))?", str(device))
+    if not match:
+        raise DeviceError(f"device is {device!r}; it must be auto, cpu, pinned, cuda or cuda:N")
+    return DEVICE_KINDS.index(match[1] or "cuda"), int(match[2] or 0)
+
+
+def device_name(device: tuple[int, int]) -> str:
+    kind = DEVICE_KINDS[device[0]]
+    return f"cuda:{device[1]}" if kind == "cuda" else kind

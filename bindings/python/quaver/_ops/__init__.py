@@ -1,0 +1,18 @@
+"""Every op's wrapper, written once for any kind of tensor: it shapes the outputs and calls C."""
+
+from quaver._ops.base import In, Out
+from quaver._ops.blockwise import BlockwiseOps
+from quaver._ops.dense import DenseOps
+from quaver._ops.int8_layers import Int8LayerOps
+from quaver._ops.int8_primitives import Int8PrimitiveOps
+from quaver._ops.training import TrainingOps
+
+
+class Ops(
+    BlockwiseOps[In, Out],
+    DenseOps[In, Out],
+    Int8LayerOps[In, Out],
+    Int8PrimitiveOps[In, Out],
+    TrainingOps[In, Out],
+):
+    """All of them. A subclass says how tensors are made and handed to the extension."""

@@ -1,0 +1,1 @@
+"""Facades over `quaver.torch` with the names and arguments of other libraries."""

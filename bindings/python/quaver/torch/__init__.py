@@ -1,0 +1,8 @@
+"""Quaver's layers and optimizers for PyTorch."""
+
+from quaver.torch import functional, optim
+from quaver.torch._convert import quantize_
+from quaver.torch._fused import FusedDense, FusedMLP
+from quaver.torch._int8_linear import Int8Linear
+
+__all__ = ["FusedDense", "FusedMLP", "Int8Linear", "functional", "optim", "quantize_"]

@@ -1,0 +1,132 @@
+"""The fused dense layer and MLP as torch modules."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from quaver._names import Activation, choice_index
+from quaver._ops.base import width_before
+from quaver._ops.dense import CHECKPOINT_LEVELS
+from quaver.errors import ArgumentError
+from quaver.torch import _autograd
+from quaver.torch._int8_linear import Int8Linear, checked_activation
+
+_HEURISTICS = range(-1, 8)
+
+
+class FusedDense(nn.Linear):
+    """activation(x @ weight.T + bias) in one op.
+
+    Args:
+        activation: "relu", "gelu", "gelu_approx", "sqrelu", "silu", or "swiglu", with which the
+            output has out_features / 2 columns.
+        return_residual: return (y, x).
+        heuristic: the index of the cuBLASLt candidate to use, or -1 for Quaver's choice.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        activation: Activation | None = None,
+        *,
+        return_residual: bool = False,
+        heuristic: int = -1,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        choice_index("heuristic", heuristic, _HEURISTICS)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self.activation = checked_activation(activation, out_features)
+        self.return_residual = return_residual
+        self.heuristic = heuristic
+
+    def forward(self, input: Tensor) -> Any:
+        y = _autograd.dense(input, self.weight, self.bias, self.activation, self.heuristic)
+        return (y, input) if self.return_residual else y
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, activation={self.activation!r}"
+
+
+def _is_plain(layer: nn.Module, kind: type) -> bool:
+    """Whether reading the layer's tensors, instead of calling it, skips nothing."""
+    hooked = layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks
+    return type(layer) is kind and not (
+        hooked or layer._backward_pre_hooks or "forward" in vars(layer)
+    )
+
+
+class FusedMLP(nn.Module):
+    """fc2(activation(fc1(x))), in one call for each pass.
+
+    It stays fused when `quantize_` makes fc1 and fc2 int8. If either is wrapped or hooked, as by
+    LoRA, they are called one after the other.
+
+    Args:
+        hidden_features: 4 * in_features by default. With "swiglu" fc1 has twice as many outputs,
+            the gate first.
+        out_features: in_features by default.
+        checkpoint_lvl: for the backward pass, 0 keeps the pre-activation (a bit mask for ReLU) and
+            the activation, 1 only the pre-activation, and 2 neither. The gradients are the same.
+        return_residual: return (y, x).
+        heuristic: the index of the cuBLASLt candidate to use, or -1 for Quaver's choice.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        hidden_features: int | None = None,
+        out_features: int | None = None,
+        activation: Activation = "gelu_approx",
+        checkpoint_lvl: int = 0,
+        *,
+        bias1: bool = True,
+        bias2: bool = True,
+        return_residual: bool = False,
+        heuristic: int = -1,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        hidden = 4 * in_features if hidden_features is None else hidden_features
+        width = width_before(activation, hidden)
+        if checked_activation(activation, width) is None:
+            raise ArgumentError(f"activation is {activation!r}; an MLP needs one")
+        choice_index("heuristic", heuristic, _HEURISTICS)
+        self.activation = activation
+        self.checkpoint_lvl = choice_index("checkpoint_lvl", checkpoint_lvl, CHECKPOINT_LEVELS)
+        self.return_residual = return_residual
+        self.heuristic = heuristic
+        outputs = in_features if out_features is None else out_features
+        self.fc1 = nn.Linear(in_features, width, bias1, device, dtype)
+        self.fc2 = nn.Linear(hidden, outputs, bias2, device, dtype)
+
+    def forward(self, x: Tensor) -> Any:
+        fc1: Any = self.fc1
+        fc2: Any = self.fc2
+        level = self.checkpoint_lvl
+        if _is_plain(fc1, nn.Linear) and _is_plain(fc2, nn.Linear):
+            tensors = fc1.weight, fc1.bias, fc2.weight, fc2.bias
+            y = _autograd.mlp(x, *tensors, self.activation, level, self.heuristic)
+        elif _fuse_in_int8(fc1, fc2):
+            backward = fc1.backward if fc1.backward == fc2.backward else "float"
+            options = {**fc1._options, "backward": backward, "activation": self.activation}
+            tensors = fc1.quantized_weight(), fc1.bias, fc2.quantized_weight(), fc2.bias
+            y = _autograd.int8_mlp(x, *tensors, options, level)
+        else:
+            y = fc2(_autograd.activate(fc1(x), self.activation))
+        return (y, x) if self.return_residual else y
+
+    def extra_repr(self) -> str:
+        return f"activation={self.activation!r}, checkpoint_lvl={self.checkpoint_lvl}"
+
+
+def _fuse_in_int8(fc1: Int8Linear, fc2: Int8Linear) -> bool:
+    frozen = all(
+        _is_plain(layer, Int8Linear) and not (layer.trainable or layer.activation)
+        for layer in (fc1, fc2)
+    )
+    return frozen and (fc1.threshold, fc1.mode) == (fc2.threshold, fc2.mode)

@@ -1,0 +1,116 @@
+"""Lends torch's tensors, streams, allocator and threads to the extension."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+from torch._compile import _disable_dynamo
+
+from quaver import _native
+from quaver._names import DTYPES, dtype_index, parse_device
+from quaver._ops import Ops
+from quaver.errors import ArgumentError, DeviceError, DTypeError
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+_DTYPE_NAMED = {name: getattr(torch, name) for name in DTYPES}
+
+
+def _describe(
+    tensor: Tensor, name: str
+) -> tuple[int, int, tuple[int, int], tuple[int, ...], tuple[int, ...]]:
+    """The slow way to read a tensor: for subclasses, older torch, and saying what is wrong."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_neg():
+        raise ArgumentError(f"{name} is sparse, nested or lazily negated; it must be dense")
+    if not (tensor.is_cpu or tensor.is_cuda) or (tensor.is_cuda and torch.version.hip):
+        raise DeviceError(f"{name} is on {tensor.device}; Quaver runs on the CPU and CUDA")
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        raise DTypeError(f"{name} is a {type(tensor).__name__}; it must hold its own values")
+    dtype = dtype_index(tensor.dtype, f"the dtype of {name}")
+    return tensor.data_ptr(), dtype, parse_device(tensor.device), tensor.shape, tensor.stride()
+
+
+def _cuda_function(name: str) -> Any:
+    return getattr(torch._C, f"_cuda_{name}", None)  # absent from CPU-only builds
+
+
+_current_gpu = _cuda_function("getDevice")
+_allocate_on_current_gpu = _cuda_function("cudaCachingAllocator_raw_alloc")
+
+
+def _allocate(size: int, gpu: int, stream: int) -> int:
+    if gpu == _current_gpu():
+        address: int = _allocate_on_current_gpu(size, stream)
+        return address
+    with torch.cuda.device(gpu):
+        return _allocate(size, gpu, stream)
+
+
+def attach(exchange: object) -> tuple[bool, bool]:
+    """Returns whether tensors are read through the `exchange` capsule, and OpenMP was found."""
+    return _native.attach_torch(
+        Tensor,
+        torch.nn.Parameter,
+        exchange,
+        torch._C.__file__,
+        _describe,
+        torch.get_num_threads,
+        _cuda_function("getCurrentRawStream"),
+        _allocate,
+        _cuda_function("cudaCachingAllocator_raw_delete"),
+    )
+
+
+attach(None if torch.version.hip else getattr(Tensor, "__dlpack_c_exchange_api__", None))
+
+
+def uncompiled(function: _Function) -> _Function:
+    """torch.compiler.disable, without importing the compiler before it is used."""
+    disabled = _disable_dynamo(function)
+
+    def call(*arguments: Any) -> Any:
+        return (disabled if torch.compiler.is_compiling() else function)(*arguments)
+
+    return cast(_Function, call)
+
+
+def refuse_jit_trace() -> None:
+    raise ArgumentError("torch.jit.trace can't record Quaver's ops; it would drop them silently")
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """The dtype that autocast gives a matrix product on x's device, if it is on."""
+    if not torch._C._is_any_autocast_enabled():
+        return None
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """A product's operands as autocast would cast them."""
+    dtype = autocast_dtype(tensors[0])
+    if dtype is None:
+        return tensors
+    return tuple(each.to(dtype) if each.is_floating_point() else each for each in tensors)
+
+
+def needs_grad(*tensors: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+@uncompiled
+def _run_op(op: str, arguments: tuple[Any, ...]) -> None:
+    if torch._C._is_tracing():
+        refuse_jit_trace()
+    _native.ops[op](None, *arguments)
+
+
+class TorchOps(Ops[Tensor, Tensor]):
+    def _new(self, like: Tensor, shape: Sequence[int], dtype: Any = None) -> Tensor:
+        if not isinstance(like, Tensor):
+            raise DTypeError(f"expected a torch.Tensor, got {type(like).__name__}")
+        return like.new_empty(shape, dtype=_DTYPE_NAMED.get(dtype, dtype))
+
+    def _run(self, op: str, *arguments: Any) -> None:
+        _run_op(op, arguments)

@@ -1,0 +1,285 @@
+"""The LLM.int8() layer as a torch module."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Generic, Self, TypeVar, get_args
+
+import torch
+from torch import Tensor, nn
+from torch._compile import _disable_dynamo
+
+from quaver import _native
+from quaver._names import LAYOUTS, Activation, Backward, Mode, choice_index
+from quaver.errors import ArgumentError, CheckpointError, DTypeError, QuaverError, ShapeError
+from quaver.torch import functional as ops
+from quaver.torch._autograd import Int8LinearFunction
+from quaver.torch._host import autocast, refuse_jit_trace
+
+_Value = TypeVar("_Value")
+
+# Looked up once: at one row a forward pass costs little more than its Python.
+_int8_linear = _native.ops["int8_linear"]
+_is_compiling = torch.compiler.is_compiling
+_is_tracing = torch._C._is_tracing
+_is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+_is_grad_enabled = torch.is_grad_enabled
+
+
+def checked_activation(activation: Activation | None, width: int) -> Activation | None:
+    """The activation of a layer with `width` outputs, with None for "none"."""
+    choice_index("activation", activation, (None, *get_args(Activation)))
+    if activation == "swiglu" and width % 2:
+        raise ShapeError(f"out_features is {width}; swiglu needs an even number")
+    return None if activation == "none" else activation
+
+
+def check_int8_options(threshold: float, mode: Mode, backward: Backward) -> None:
+    if not isinstance(threshold, int | float) or not 0 <= threshold < math.inf:
+        raise ArgumentError(f"threshold is {threshold!r}; it must be finite and at least 0")
+    choice_index("mode", mode, get_args(Mode))
+    choice_index("backward", backward, get_args(Backward))
+
+
+def is_conv1d(module: object) -> bool:
+    """Whether this is GPT-2's linear layer, whose weight is transposed."""
+    return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
+
+
+def _quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    if matrix.is_meta:
+        codes = matrix.new_empty(matrix.shape, dtype=torch.int8)
+        return codes, matrix.new_empty(matrix.shape[:1], dtype=torch.float32)
+    return ops.int8_quantize_rows(matrix.float() if matrix.dtype == torch.float64 else matrix)[:2]
+
+
+class _Option(Generic[_Value]):
+    """An attribute that lives in the dict which the forward pass hands to C."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, layer: "Int8Linear", owner: type) -> _Value:
+        value: _Value = self if layer is None else layer._options[self._name]
+        return value
+
+    def __set__(self, layer: "Int8Linear", value: _Value) -> None:
+        layer._options = {**layer._options, self._name: value}
+
+
+class Int8Linear(nn.Linear):
+    """activation(x @ W.T + bias) with W in int8, by LLM.int8().
+
+    Frozen, it holds int8 codes as `weight` and their float32 row scales as `SCB`, and keeps neither
+    x nor a float weight for the backward pass. Casting it changes only the bias.
+
+    Args:
+        threshold: a column of x holding an entry with abs >= this stays float; 0: none does.
+        mode: "llm_int8" quantizes the other columns by row, "weight_only" never quantizes x, and
+            "auto" takes the faster for the shape.
+        backward: "int8" quantizes the gradient too: faster, 1% off at best and far more at worst.
+        activation: fused into the layer. With "swiglu" the output has out_features / 2 columns.
+        trainable: keep `weight` float, and quantize it afresh in each forward pass.
+        return_residual: return (y, x).
+    """
+
+    SCB: Tensor | None
+    weight_format: Tensor | None
+    threshold = _Option[float]()
+    mode = _Option[Mode]()
+    backward = _Option[Backward]()
+    activation = _Option[Activation | None]()
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        threshold: float = 6.0,
+        mode: Mode = "auto",
+        backward: Backward = "float",
+        activation: Activation | None = None,
+        trainable: bool = False,
+        return_residual: bool = False,
+    ) -> None:
+        check_int8_options(threshold, mode, backward)
+        super().__init__(in_features, out_features, bias, device, dtype)
+        self._options: dict[str, Any] = {
+            "threshold": float(threshold),
+            "mode": mode,
+            "backward": backward,
+            "activation": checked_activation(activation, out_features),
+        }
+        self.return_residual = return_residual
+        self.register_buffer("SCB", None)
+        self.register_buffer("weight_format", None)
+        if not trainable:
+            self._freeze(self.weight.detach())
+
+    @classmethod
+    def from_float(
+        cls,
+        linear: nn.Module,
+        threshold: float = 6.0,
+        mode: Mode = "auto",
+        backward: Backward = "float",
+        *,
+        activation: Activation | None = None,
+        trainable: bool = False,
+    ) -> Self:
+        """The int8 form of an nn.Linear, FusedDense or GPT-2 Conv1D, sharing no memory with it."""
+        source: Any = linear
+        if not (isinstance(linear, nn.Linear) or is_conv1d(linear)):
+            raise DTypeError(f"expected an nn.Linear or a Conv1D, got {type(linear).__name__}")
+        if not source.weight.is_floating_point():
+            raise DTypeError(f"the layer's weight is {source.weight.dtype}; it must be float")
+        matrix = source.weight.detach().T if is_conv1d(linear) else source.weight.detach()
+        layer = cls(
+            matrix.shape[1],
+            matrix.shape[0],
+            bias=False,
+            device="meta",
+            threshold=threshold,
+            mode=mode,
+            backward=backward,
+            activation=activation or getattr(linear, "activation", None),
+            trainable=True,
+            return_residual=getattr(linear, "return_residual", False),
+        )
+        if trainable:
+            layer.weight = nn.Parameter(matrix.clone(memory_format=torch.contiguous_format))
+        else:
+            layer._freeze(matrix)
+        if source.bias is not None:
+            layer.bias = nn.Parameter(source.bias.detach().clone(), source.bias.requires_grad)
+        return layer.train(linear.training)
+
+    @property
+    def trainable(self) -> bool:
+        return self._buffers.get("SCB") is None
+
+    def quantized_weight(self) -> tuple[Tensor, Tensor]:
+        """The codes and scales that the forward pass multiplies by."""
+        return _quantize(self.weight.detach()) if self.SCB is None else (self.weight, self.SCB)
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The float weight that those stand for."""
+        return ops.int8_dequantize_rows(*self.quantized_weight(), dtype=dtype)
+
+    def forward(self, input: Tensor) -> Any:
+        if _is_compiling():
+            return _uncompiled_forward(self, input)
+        return self._forward(input)
+
+    def _forward(self, input: Tensor) -> Any:
+        if _is_tracing():
+            refuse_jit_trace()
+        x = autocast(input)[0] if _is_any_autocast_enabled() else input
+        parameters, options = self._parameters, self._options
+        bias, scales = parameters["bias"], self._buffers["SCB"]
+        if scales is None:
+            y = Int8LinearFunction.apply(x, self.weight, bias, self.quantized_weight(), options)
+        elif _is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
+            y = Int8LinearFunction.apply(x, None, bias, (parameters["weight"], scales), options)
+        else:
+            shape = [*x.shape] or [0]
+            shape[-1] = self.out_features // (2 if options["activation"] == "swiglu" else 1)
+            y = x.new_empty(shape)
+            _int8_linear(None, x, (parameters["weight"], scales), bias, options, y, None)
+        return (y, input) if self.return_residual else y
+
+    def reset_parameters(self) -> None:
+        if self.trainable:
+            super().reset_parameters()
+            return
+        fresh = nn.Linear(self.in_features, self.out_features, device=self.weight.device)
+        self._freeze(fresh.weight.detach())
+        if self.bias is not None:
+            self.bias.detach().copy_(fresh.bias.detach())
+
+    def extra_repr(self) -> str:
+        options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
+        return f"{super().extra_repr()}, {options}, trainable={self.trainable}"
+
+    def _freeze(self, matrix: Tensor) -> None:
+        codes, self.SCB = _quantize(matrix)
+        self.weight = nn.Parameter(codes, requires_grad=False)
+        self.weight_format = codes.new_zeros((), dtype=torch.uint8)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        exact = () if self.trainable else (self.weight, self.SCB, self.weight_format)
+
+        def move_without_casting(tensor: Tensor) -> Tensor:
+            result = fn(tensor)
+            if result.dtype != tensor.dtype and any(tensor is each for each in exact):
+                return tensor.to(result.device)
+            return result
+
+        nn.Module._apply(self, move_without_casting, recurse)
+        return self
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        try:
+            self._adapt_checkpoint(state_dict, prefix)
+        except QuaverError as error:
+            error_msgs.append(f"{prefix}weight can't be loaded: {error}")
+            return
+        if self.weight.is_meta:  # there is nothing to copy into
+            local_metadata = {**local_metadata, "assign_to_params_buffers": True}
+        super()._load_from_state_dict(
+            state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
+        )
+
+    def _adapt_checkpoint(self, state_dict: dict[str, Any], prefix: str) -> None:
+        """Brings the entries into this layer's form, since copy_ would cast floats to codes."""
+        weight, scales = state_dict.get(f"{prefix}weight"), state_dict.get(f"{prefix}SCB")
+        if not isinstance(weight, Tensor):
+            if scales is not None:
+                raise CheckpointError(f"it is missing, though {prefix}SCB is there")
+            return
+        shape = self.out_features, self.in_features
+        if weight.dtype == torch.int8:
+            if not isinstance(scales, Tensor) or scales.shape != shape[:1]:
+                raise CheckpointError(f"its scales {prefix}SCB are missing or not {shape[0]} long")
+            weight = _row_major(weight, state_dict.get(f"{prefix}weight_format", 0), shape)
+            scales = scales.to(weight.device, torch.float32)
+        elif scales is not None or not weight.is_floating_point():
+            raise CheckpointError(f"it is {weight.dtype}; it must be int8 with SCB, or float alone")
+        if weight.shape != shape:
+            raise CheckpointError(f"its shape is {tuple(weight.shape)}; the layer's is {shape}")
+        bias = state_dict.get(f"{prefix}bias")
+        if isinstance(bias, Tensor) and bias.shape != shape[:1]:
+            raise CheckpointError(f"{prefix}bias has shape {tuple(bias.shape)}, not {shape[:1]}")
+
+        if not self.trainable:
+            weight, scales = _quantize(weight.detach()) if scales is None else (weight, scales)
+            state_dict[f"{prefix}SCB"] = scales
+            state_dict[f"{prefix}weight_format"] = weight.new_zeros((), dtype=torch.uint8)
+        elif scales is not None:
+            weight = ops.int8_dequantize_rows(weight, scales, dtype=self.weight.dtype)
+            del state_dict[f"{prefix}SCB"]
+            state_dict.pop(f"{prefix}weight_format", None)
+        state_dict[f"{prefix}weight"] = weight
+
+
+_uncompiled_forward = _disable_dynamo(Int8Linear._forward)
+
+
+def _row_major(codes: Tensor, weight_format: Any, shape: tuple[int, int]) -> Tensor:
+    """Older bitsandbytes saved its codes tiled, and named the layout by number or by name."""
+    if codes.is_meta:
+        return codes
+    key = weight_format.tolist() if isinstance(weight_format, Tensor) else weight_format
+    index = choice_index("weight_format", key, (*range(len(LAYOUTS)), *LAYOUTS)) % len(LAYOUTS)
+    return ops.int8_untile(codes, LAYOUTS[index], shape) if index else codes

@@ -1,0 +1,43 @@
+"""Every op on torch tensors, on the current stream. Autograd doesn't record them."""
+
+import torch
+
+import quaver
+from quaver._names import Book
+from quaver.torch._host import TorchOps
+
+
+def code_book(book: Book = "signed", device: torch.device | str = "cpu") -> torch.Tensor:
+    """The 256 ascending values of a dynamic code book."""
+    return torch.from_numpy(quaver.code_book(book)).to(device)
+
+
+_torch = TorchOps()
+activate = _torch.activate
+activate_backward = _torch.activate_backward
+blockwise_dequantize = _torch.blockwise_dequantize
+blockwise_quantize = _torch.blockwise_quantize
+cross_entropy = _torch.cross_entropy
+cross_entropy_with_grad = _torch.cross_entropy_with_grad
+dense = _torch.dense
+dense_backward_input = _torch.dense_backward_input
+dense_backward_weight = _torch.dense_backward_weight
+dense_saving = _torch.dense_saving
+embedding = _torch.embedding
+embedding_backward = _torch.embedding_backward
+extract_columns = _torch.extract_columns
+int8_dequantize_product = _torch.int8_dequantize_product
+int8_dequantize_rows = _torch.int8_dequantize_rows
+int8_linear = _torch.int8_linear
+int8_linear_backward_input = _torch.int8_linear_backward_input
+int8_linear_backward_weight = _torch.int8_linear_backward_weight
+int8_linear_saving = _torch.int8_linear_saving
+int8_matmul = _torch.int8_matmul
+int8_mlp = _torch.int8_mlp
+int8_mlp_backward = _torch.int8_mlp_backward
+int8_quantize_double = _torch.int8_quantize_double
+int8_quantize_rows = _torch.int8_quantize_rows
+int8_tile = _torch.int8_tile
+int8_untile = _torch.int8_untile
+mlp = _torch.mlp
+mlp_backward = _torch.mlp_backward

@@ -1,0 +1,118 @@
+"""Reading optimizer checkpoints, ours and bitsandbytes', into new state."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quaver._ops.blockwise import block_count
+from quaver.errors import CheckpointError
+from quaver.torch import functional as ops
+from quaver.torch.optim._state import (
+    TRUST_KEYS,
+    Group,
+    Slot,
+    State,
+    extras_of,
+    new_moment,
+    slots_of,
+)
+
+_NESTED_KEY = "__bnb_optimizer_quant_state__"
+_UNRECORDED_BLOCK_SIZES = (256, 2048, 4096)
+_BOOK_SIZE = 256
+
+
+def flatten(saved: Mapping[str, Any]) -> State:
+    """Undoes the nesting by which newer bitsandbytes hides its tensors from torch's casts."""
+    return {**saved, **saved.get(_NESTED_KEY, {})}
+
+
+def infer_block_size(params: Sequence[Tensor], states: Sequence[State], default: int) -> int:
+    """The block size that explains the number of every parameter's scales."""
+    counts = [
+        (param.numel(), state["absmax1"].shape[-1])
+        for param, state in zip(params, states, strict=True)
+        if isinstance(state.get("absmax1"), Tensor) and state["absmax1"].ndim
+    ]
+    for size in (default, *_UNRECORDED_BLOCK_SIZES):
+        if all(block_count(values, size) == blocks for values, blocks in counts):
+            return size
+    return default  # read_state names the tensor that doesn't fit it
+
+
+def read_state(saved: State, param: Tensor, group: Group, options: Mapping[str, Any]) -> State:
+    """Checked copies of one parameter's saved state, placed where the group keeps them."""
+    step = saved.get("step")
+    count = step.item() if isinstance(step, Tensor) and step.numel() == 1 else step
+    if not isinstance(count, int | float) or not 0 <= count < 2**31 or count != int(count):
+        raise CheckpointError(f"step is {step!r}; it must be a count")
+    state = {"step": torch.tensor(int(count), dtype=torch.int32, device=param.device)}
+
+    slots = slots_of(options)
+    if slots and "state2" in saved and len(slots) < 2 and options["method"] != "rmsprop":
+        raise CheckpointError(f"it has a state2, which {options['method']} doesn't keep")
+    for slot in slots:
+        for key, tensor in _read_slot(saved, slot, param, group["block_size"]).items():
+            state[key] = new_moment(param, group, tensor.shape, tensor.dtype).copy_(tensor)
+    if len({state[slot.values].dtype for slot in slots}) > 1:
+        raise CheckpointError("state1 and state2 differ in dtype")
+
+    if "trust" not in saved and all(key in saved for key in TRUST_KEYS):
+        saved = {**saved, "trust": torch.tensor([float(saved[key]) for key in TRUST_KEYS]).float()}
+    for key, _, length in extras_of(options):
+        if key in saved:
+            state[key] = _tensor(saved, key, (length,), torch.float32).to(param.device, copy=True)
+    return state
+
+
+def _tensor(saved: State, key: str, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
+    tensor = saved.get(key)
+    if not isinstance(tensor, Tensor) or tensor.is_meta:
+        raise CheckpointError(f"{key} is missing")
+    if tensor.shape != shape:
+        raise CheckpointError(f"{key} has shape {tuple(tensor.shape)}; it must be {shape}")
+    if tensor.dtype not in dtypes:
+        wanted = " or ".join(map(str, dtypes))
+        raise CheckpointError(f"{key} is {tensor.dtype}; it must be {wanted}")
+    return tensor.detach()
+
+
+def _read_slot(saved: State, slot: Slot, param: Tensor, block_size: int) -> dict[str, Tensor]:
+    values = _tensor(saved, slot.values, (*slot.stack, *param.shape), torch.uint8, torch.float32)
+    if values.dtype == torch.float32:
+        if slot.scales in saved:
+            raise CheckpointError(f"{slot.values} has scales but is float: its codes were cast")
+        return {slot.values: values}
+
+    shape = *slot.stack, block_count(param.numel(), block_size)
+    whole_tensor_scale = slot.scales.replace("absmax", "max")
+    if slot.scales not in saved and whole_tensor_scale in saved:
+        scales = _tensor(saved, whole_tensor_scale, (1,), torch.float32).expand(shape)
+    else:
+        scales = _tensor(saved, slot.scales, shape, torch.float32)
+
+    book = saved.get(slot.book_key)
+    if isinstance(book, Tensor) and book.ndim == 1:  # some versions built one that was too long
+        book = book[:_BOOK_SIZE]
+    book = _tensor({slot.book_key: book}, slot.book_key, (_BOOK_SIZE,), torch.float32).cpu()
+    # Versions of one book differ in their last bits, which is no reason to round the state again.
+    if not torch.allclose(book, ops.code_book(slot.book), rtol=1e-6, atol=0):
+        values, scales = _reencode(values.cpu(), scales.cpu(), book, slot, block_size)
+    return {slot.values: values, slot.scales: scales}
+
+
+def _reencode(
+    codes: Tensor, scales: Tensor, book: Tensor, slot: Slot, block_size: int
+) -> tuple[Tensor, Tensor]:
+    if codes.ndim and scales.ndim > 1:
+        parts = [
+            _reencode(*pair, book, slot, block_size) for pair in zip(codes, scales, strict=True)
+        ]
+        return torch.stack([part[0] for part in parts]), torch.stack([part[1] for part in parts])
+    values = ops.blockwise_dequantize(codes, scales, block_size=block_size, book=book)
+    codes, scales, *_ = ops.blockwise_quantize(values, block_size=block_size, book=slot.book)
+    if slot.book == "unsigned":  # a positive second moment never takes code 0
+        codes[(codes == 0) & (values > 0)] = 1
+    return codes, scales
