@@ -11,7 +11,7 @@ from quaver._tensor import Array, Tensor, asarray, zeros
 class Int8Weight:
     """An immutable [N, K] matrix of int8 codes with a scale a row: W = codes * scale / 127."""
 
-    def __init__(self, handle: _native.Capsule) -> None:
+    def __init__(self, handle: object) -> None:
         self._handle = handle
         self.shape, device, self.nbytes = _native.weight_describe(self)
         self.device = device_name(device)

@@ -29,7 +29,7 @@ class Array(Protocol):
 class Tensor:
     """A dtype, shape, strides (in elements) and device over memory. See `asarray` and `zeros`."""
 
-    def __init__(self, handle: _native.Capsule, context: Context | None = None) -> None:
+    def __init__(self, handle: object, context: Context | None = None) -> None:
         self._handle = handle
         self._context = context  # on whose stream it was last written
         self._address, dtype, device, self.shape, self.strides, self.read_only = (
