@@ -3,33 +3,33 @@
 #include "kernels/book_codec.h"
 #include "kernels/kernels.h"
 
+enum { PREFETCH_DISTANCE = 512 }; /* values */
+
 /* As integers, magnitudes keep their order, and infinity and NaN come last. */
 QV_INLINE float scale_of(qv_block_source block) {
     vi largest = {0};
     int64_t i = 0;
     for (; i + QV_LANES <= block.count; i += QV_LANES) {
-        const vf v = vf_load_as(block.dtype, block.values, i, QV_LANES) - block.offset;
+        const vf v = vf_load_source(block, i, QV_LANES);
         largest = vi_max(largest, (vi)vf_abs(v));
     }
     if (i < block.count) {
-        const vf v = vf_load_as(block.dtype, block.values, i, block.count - i) - block.offset;
+        const vf v = vf_load_source(block, i, block.count - i);
         largest = vi_max(largest, (vi)vf_abs(v) & vi_first_lanes(block.count - i));
     }
     const float absmax = ((vf)vi_splat(vi_max_lanes(largest)))[0];
     return absmax <= FLT_MAX ? qv_block_scale(absmax) : NAN;
 }
 
-static void search_block(const qv_sorted_book *book, qv_block_source block, uint8_t *codes) {
+static void search_block(const qv_sorted_book *book, qv_block_source block, float inverse,
+                         uint8_t *codes) {
     enum { SEARCHES = 4 }; /* side by side, as each waits for its own look-ups */
-    const bool usable = block.scale > 0;
-    const float inverse = qv_inverse_scale(block.scale);
     for (int64_t start = 0; start < block.count; start += (int64_t)SEARCHES * QV_LANES) {
         vf x[SEARCHES] = {{0}};
         vi ranks[SEARCHES] = {{0}};
         const int searches = (int)qv_min(SEARCHES, qv_divide_up(block.count - start, QV_LANES));
-        for (int64_t s = 0, i = start; s < searches && usable; s++, i += QV_LANES)
-            x[s] = (vf_load_as(block.dtype, block.values, i, block.count - i) - block.offset) *
-                   inverse;
+        for (int64_t s = 0, i = start; s < searches && inverse > 0; s++, i += QV_LANES)
+            x[s] = vf_load_source(block, i, block.count - i) * inverse;
         for (int32_t step = QV_CODE_BOOK_SIZE / 2; step > 0; step /= 2) {
             QV_UNROLL
             for (int s = 0; s < SEARCHES; s++)
@@ -40,22 +40,33 @@ static void search_block(const qv_sorted_book *book, qv_block_source block, uint
     }
 }
 
+QV_INLINE void prefetch_ahead(const void *work, int64_t i) {
+    const qv_block_source *block = work;
+    const int64_t ahead = qv_max(block->count, PREFETCH_DISTANCE);
+    qv_prefetch_pair(block->values, (ahead + i) * qv_element_bytes(block->dtype));
+}
+
 QV_INLINE void quantize_as(qv_dtype dtype, const qv_blockwise_quantize_args *args,
                            const qv_sorted_book *custom, int64_t begin, int64_t end) {
     const qv_blockwise_format format = args->format;
     const uint32_t *bins = custom ? NULL : qv_dynamic_book(format.book)->bins;
     float *scale = args->scales + begin / format.block_size;
-    for (int64_t start = begin; start < end; start += format.block_size) {
-        qv_block_source block = {dtype, qv_element(args->x, dtype, start),
-                                 qv_min(format.block_size, end - start),
-                                 format.offset ? *format.offset : 0.0f, 0};
-        *scale++ = block.scale = scale_of(block);
-        if (custom)
-            search_block(custom, block, args->codes + start);
-        else if (format.book == QV_CODE_BOOK_SIGNED)
-            qv_encode_block(QV_CODE_BOOK_SIGNED, bins, false, block, args->codes + start);
-        else
-            qv_encode_block(QV_CODE_BOOK_UNSIGNED, bins, false, block, args->codes + start);
+    for (int64_t start = begin; start < end; start += format.block_size, scale++) {
+        const qv_block_source block = {dtype, qv_element(args->x, dtype, start),
+                                       qv_min(format.block_size, end - start),
+                                       format.offset ? *format.offset : 0.0f};
+        *scale = scale_of(block);
+        const float inverse = qv_inverse_scale(*scale);
+        uint8_t *codes = args->codes + start;
+        if (custom) {
+            search_block(custom, block, inverse, codes);
+        } else if (format.book == QV_CODE_BOOK_SIGNED) {
+            const qv_encoder encoder = {QV_CODE_BOOK_SIGNED, false, bins, inverse};
+            qv_encode_block(encoder, block, codes, prefetch_ahead, &block);
+        } else {
+            const qv_encoder encoder = {QV_CODE_BOOK_UNSIGNED, false, bins, inverse};
+            qv_encode_block(encoder, block, codes, prefetch_ahead, &block);
+        }
     }
 }
 

@@ -21,10 +21,11 @@ typedef struct qv_step_sums {
     bool overflow; /* a stored gradient is NaN or Inf */
 } qv_step_sums;
 
-/* Where a block's new moments wait for their scales. The gaps keep the rows, which are walked
- * together, out of each other's cache sets. */
+/* One block's moments as floats. The gaps keep the rows, which are walked together, out of each
+ * other's cache sets. */
 typedef struct qv_step_workspace {
-    float moments[QV_MOMENT_COUNT][QV_MAX_BLOCK_SIZE + 256];
+    float decoded[QV_MOMENT_COUNT][QV_MAX_BLOCK_SIZE + 128];
+    float advanced[QV_MOMENT_COUNT][QV_MAX_BLOCK_SIZE + 128];
     int32_t toward_zero[QV_MAX_BLOCK_SIZE]; /* a mask */
 } qv_step_workspace;
 
@@ -34,7 +35,7 @@ typedef struct qv_optimizer_kernels {
                              qv_step_sums *sums);
     /* Sets `param`, and for LAMB `update`, from moments that it advances but doesn't store. */
     void (*measure_trust)(const qv_tensor_step *step, int64_t begin, int64_t end,
-                          qv_step_sums *sums);
+                          qv_step_workspace *workspace, qv_step_sums *sums);
     void (*update)(const qv_tensor_step *step, int64_t begin, int64_t end,
                    qv_step_workspace *workspace);
 } qv_optimizer_kernels;

@@ -49,18 +49,21 @@ static size_t tensor_of(const step_job *job, int64_t span) {
 static void run_spans(const void *shared, int32_t worker, int64_t begin, int64_t end) {
     const step_job *job = shared;
     size_t tensor = tensor_of(job, begin);
-    for (int64_t span = begin; span < end; span++) {
+    for (int64_t span = begin, next; span < end; span = next) {
         while (job->first_spans[tensor + 1] <= span) tensor++;
+        /* The update has no sums to keep apart, so it streams on. */
+        next = job->pass == UPDATE ? qv_min(end, job->first_spans[tensor + 1]) : span + 1;
         const qv_tensor_step *step = &job->steps[tensor];
         if (!takes_part(job, job->pass, step->options)) continue;
         const int64_t start = (span - job->first_spans[tensor]) * SPAN_LENGTH;
-        const int64_t stop = qv_min(start + SPAN_LENGTH, step->tensor->count);
+        const int64_t stop = qv_min(start + (next - span) * SPAN_LENGTH, step->tensor->count);
+        qv_step_workspace *workspace = &job->workspaces[worker];
         if (job->pass == MEASURE_GRADIENTS)
             job->kernels->measure_gradient(step, start, stop, &job->sums[span]);
         else if (job->pass == MEASURE_TRUST)
-            job->kernels->measure_trust(step, start, stop, &job->sums[span]);
+            job->kernels->measure_trust(step, start, stop, workspace, &job->sums[span]);
         else
-            job->kernels->update(step, start, stop, &job->workspaces[worker]);
+            job->kernels->update(step, start, stop, workspace);
     }
 }
 

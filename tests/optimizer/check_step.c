@@ -60,7 +60,7 @@ static void allowed_codes(const parameter *p, int moment, const wanted_element *
     const double slack = scale != 0 ? m.slack / fabs(scale) + 12 * FLT_EPSILON * fabs(x) : 0;
     *low = nearest_code(book, x - slack);
     *high = nearest_code(book, x + slack);
-    if (moment == SECOND && scale > 0 && m.value > 0) {
+    if (moment == SECOND && scale > 0 && m.value + m.slack > 0) {
         if (*low == 0 && m.value > m.slack) *low = 1;
         if (*high == 0) *high = 1;
     }

@@ -13,6 +13,7 @@ static bounded exactly(double value) {
 }
 
 static bounded times(double factor, bounded x) {
+    if (x.value == 0 && x.slack == 0) return x;
     return (bounded){factor * x.value,
                      fabs(factor) * (x.slack + rounding * fabs(x.value)) + 2 * FLT_TRUE_MIN};
 }
@@ -76,7 +77,7 @@ static bounded apply_method(const schedule *s, wanted_element *e) {
         return *m = mix(o->beta1, *m, s->lr, by_norms(s->ratio, g));
     case QV_OPTIMIZER_LION: {
         const bounded blend = mix(o->beta1, *m, 1 - o->beta1, g);
-        const bool unsure = fabs(blend.value) <= blend.slack && (m->value != 0 || g.value != 0);
+        const bool unsure = fabs(blend.value) < blend.slack;
         *m = mix(o->beta2, *m, 1 - o->beta2, g);
         return (bounded){(blend.value > 0) - (blend.value < 0), unsure ? 2 : 0};
     }
