@@ -85,7 +85,7 @@ def context_for(device: str) -> Context:
     if _thread.entered:
         return _thread.entered[-1]
     if device not in _thread.defaults:
-        _thread.defaults[device] = Context(device)
+        _thread.defaults[device] = Context("cpu" if device == "pinned" else device)
     return _thread.defaults[device]
 
 

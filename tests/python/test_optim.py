@@ -1,0 +1,254 @@
+"""The optimizers' rules and options."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from quaver import errors
+from quaver.torch import optim
+from reference import all_equal, error, f64, movement, parameters, set_gradients, train
+
+STEPS = range(8)
+
+
+@pytest.mark.parametrize(("bits", "tolerance"), [(32, 1e-4), (8, 0.05)])
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("Adam", {"weight_decay": 0.1, "betas": (0.8, 0.95), "eps": 1e-3}),
+        ("AdamW", {"weight_decay": 0.3, "maximize": True}),
+        ("SGD", {}),
+        ("SGD", {"momentum": 0.9, "nesterov": True, "weight_decay": 0.1}),
+        ("SGD", {"momentum": 0.8, "dampening": 0.3}),
+        ("RMSprop", {"alpha": 0.9}),
+        ("RMSprop", {"momentum": 0.7, "weight_decay": 0.1}),
+        ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.5}),
+    ],
+)
+def test_against_torch(device, name, arguments, bits, tolerance):
+    kind = getattr(optim, f"{name}8bit")
+    ours = kind(parameters(device=device), lr=0.02, optim_bits=bits, **arguments)
+    theirs = getattr(torch.optim, name)(parameters(dtype=torch.float64), lr=0.02, **arguments)
+    assert error(movement(train(ours, STEPS)), movement(train(theirs, STEPS))) < tolerance
+
+
+def lamb_rule(clamp=math.inf, correction="moments", decoupled=True, limit=math.inf):
+    def rule(p, g, t, m, v, _):
+        g = g if decoupled else g + 0.1 * p
+        m.lerp_(g, 0.1)
+        v.lerp_(g * g, 0.001)
+        c1, c2 = 1 - 0.9**t, math.sqrt(1 - 0.999**t)
+        u = m / c1 / (v.sqrt() / c2 + 1e-6) if correction == "moments" else m / (v.sqrt() + 1e-6)
+        u += 0.1 * p * decoupled
+        ratio = min(min(p.norm(), clamp) / u.norm(), limit)
+        return u * ratio * (c2 / c1 if correction == "rate" else 1)
+
+    return rule
+
+
+def lars_rule(p, g, t, m, *_):
+    return m.mul_(0.9).add_(0.1 * p.norm() / (g.norm() + 0.1 * p.norm()) * (g + 0.1 * p))
+
+
+def lion_rule(p, g, t, m, *_):
+    update = m.lerp(g, 0.1).sign() + 0.1 * p
+    m.lerp_(g, 0.01)
+    return update
+
+
+def ademamix_rule(p, g, t, m, v, slow):
+    warmed = min(t / 6, 1)
+    beta3 = math.exp(1 / ((1 - warmed) / math.log(0.9) + warmed / math.log(0.9999)))
+    m.lerp_(g, 0.1)
+    v.lerp_(g * g, 0.001)
+    slow.lerp_(g, 1 - beta3)
+    mixed = m / (1 - 0.9**t) + 5 * min(t / 4, 1) * slow
+    return mixed / ((v / (1 - 0.999**t)).sqrt() + 1e-8) + 0.1 * p
+
+
+@pytest.mark.parametrize(
+    ("kind", "arguments", "rule"),
+    [
+        (optim.LAMB8bit, {}, lamb_rule()),
+        (optim.LAMB8bit, {"bias_correction": False}, lamb_rule(correction=None)),
+        (optim.LAMB8bit, {"adam_w_mode": False}, lamb_rule(decoupled=False)),
+        (optim.LAMB8bit, {"max_trust_ratio": 0.5}, lamb_rule(limit=0.5)),
+        (optim.CPULAMB8Bit, {}, lamb_rule(10, None)),
+        (optim.CPULAMB8Bit, {"bias_correction": True, "clamp_value": 3}, lamb_rule(3, "rate")),
+        (optim.LARS8bit, {"trust_coefficient": 0.1}, lars_rule),
+        (optim.Lion8bit, {}, lion_rule),
+        (optim.AdEMAMix8bit, {"t_alpha": 4, "t_beta3": 6}, ademamix_rule),
+    ],
+)
+def test_against_written_rules(device, kind, arguments, rule):
+    ours = kind(parameters(device=device), 0.02, weight_decay=0.1, min_8bit_size=10**5, **arguments)
+    exact = [each.detach() for each in parameters(dtype=torch.float64)]
+    moments = [p.new_zeros(3, *p.shape) for p in exact]
+    for step in STEPS:
+        set_gradients(exact, step)
+        for p, state in zip(exact, moments, strict=True):
+            p -= 0.02 * rule(p, p.grad, step + 1, *state)
+    assert error(movement(train(ours, STEPS)), movement(exact)) < 1e-4
+
+
+def test_state_is_small_and_has_the_peers_names(device):
+    small, large, chosen = parameters([(4095,), (64, 256), (64, 256)], device)
+    optimizer = optim.AdamW8bit([{"params": [small, large]}, {"params": chosen, "optim_bits": 32}])
+    train(optimizer, range(2))
+    state = optimizer.state[large]
+    assert set(state) == {"step", "state1", "state2", "absmax1", "absmax2", "qmap1", "qmap2"}
+    assert state["step"] == 2 and state["state1"].dtype == torch.uint8
+    sizes = [each.nbytes for key, each in state.items() if key.startswith(("state", "absmax"))]
+    assert sum(sizes) <= 2.04 * large.numel()
+    assert {optimizer.state[p]["state2"].dtype for p in (small, chosen)} == {torch.float32}
+
+
+def test_cpu_lamb_state(device):
+    def run(**arguments):
+        optimizer = optim.CPULAMB8Bit(parameters([(70000,)], device), **arguments)
+        return train(optimizer, range(2)), optimizer.state_dict()["state"][0]
+
+    params, state = run()
+    assert state["state1"].is_cpu and state["absmax1"].shape == (18,)
+    assert state["weight_norm"] == 10
+    assert state["trust_ratio"].item() == pytest.approx(10 / state["step_norm"].item())
+    assert all_equal(run(update_chunk_size=5000, reuse_grad_buffers=True)[0], params)
+
+
+def test_global_clipping(device):
+    params, exact = parameters(device=device), parameters(dtype=torch.float64)
+    optimizer = optim.SGD8bit([{"params": p} for p in params], lr=1.0, max_grad_norm=2.0)
+    train(optimizer, [0])
+    set_gradients(exact, 0)
+    assert all_equal([p.grad for p in params], [p.grad.float() for p in exact])
+    norm = nn.utils.clip_grad_norm_(exact, 2.0)
+    assert error(optimizer.grad_norm, norm) < 1e-5
+    assert error(movement(params), -torch.cat([p.grad.flatten() for p in exact])) < 1e-5
+
+
+def test_percentile_clipping(device):
+    (param,) = parameters([(500,)], device)
+    optimizer = optim.SGD8bit([param], lr=1.0, percentile_clipping=5)
+    train(optimizer, [0, 0])
+    usual, before = param.grad.norm(), f64(param)
+    param.grad *= 1000
+    optimizer.step()
+    assert error((f64(param) - before).norm(), usual) < 1e-4
+
+
+@pytest.mark.parametrize("unscale_first", [False, True])
+def test_grad_scaler(device, unscale_first):
+    (param,), (plain,) = parameters([(5000,)], device), parameters([(5000,)], device)
+    optimizer, scaler = optim.AdamW8bit([param], eps=1.0), torch.amp.GradScaler(device, 1024.0)
+    for factor in 1.0, math.inf:
+        optimizer.zero_grad()
+        scaler.scale(factor * param.sum()).backward()
+        if unscale_first:
+            scaler.unscale_(optimizer)
+        scaler.step(optimizer)
+        scaler.update()
+    plain.grad = torch.ones_like(plain)
+    optim.AdamW8bit([plain], eps=1.0).step()
+    assert torch.equal(param, plain)
+    assert optimizer.state[param]["step"] == 1 and scaler.get_scale() == 512
+
+
+def test_stochastic_rounding(device):
+    def run(**arguments):
+        params = [nn.Parameter(torch.ones(4096, device=device).bfloat16()) for _ in range(2)]
+        optimizer = optim.Adam8bit(params, lr=1e-3, **arguments)
+        for param in params:
+            param.grad = torch.ones_like(param)
+        for _ in range(100):
+            optimizer.step()
+        return params
+
+    assert (run()[0] == 1).all()
+    first, second = run(stochastic_rounding=True)
+    assert first.float().mean().item() == pytest.approx(0.9, abs=0.005)
+    assert not torch.equal(first, second)
+    assert not torch.equal(first, run(stochastic_rounding=True, seed=1)[0])
+
+
+@pytest.mark.parametrize("tensor_lr", [False, True])
+def test_scheduler(device, tensor_lr):
+    def run(kind, params, lr, **arguments):
+        optimizer = kind(params, lr, **arguments)
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.05, total_steps=10)
+        for step in STEPS:
+            train(optimizer, [step])
+            scheduler.step()
+        return movement(params)
+
+    lr = torch.tensor(0.1, device=device) if tensor_lr else 0.1
+    ours = run(optim.AdamW8bit, parameters(device=device), lr, optim_bits=32)
+    assert error(ours, run(torch.optim.AdamW, parameters(dtype=torch.float64), 0.1)) < 1e-4
+
+
+def test_closure_missing_gradients_and_versions(device):
+    used, unused = parameters([(5000,), (5000,)], device)
+    optimizer = optim.Lion8bit([unused, used])
+
+    def closure():
+        loss = used.square().sum()
+        loss.backward(retain_graph=True)
+        return loss
+
+    with torch.no_grad():
+        loss = optimizer.step(closure)
+    assert list(optimizer.state) == [used] and (movement([used]) != 0).all()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_strided_parameters_and_skip_zeros(device):
+    def run(layout):
+        param = nn.Parameter(layout(parameters([(80, 64)], device)[0].detach()))
+        set_gradients([param], 0)
+        param.grad[:40] = 0
+        optim.AdamW8bit([param], skip_zeros=True).step()
+        return param
+
+    packed = run(lambda values: values)
+    assert torch.equal(run(lambda values: values.T.contiguous().T), packed)
+    assert (movement([packed]) != 0).tolist() == [False] * 2560 + [True] * 2560
+
+
+@pytest.mark.parametrize(
+    ("kind", "argument", "cause"),
+    [
+        (optim.AdamW8bit, {"lr": -1}, "lr"),
+        (optim.AdamW8bit, {"betas": (0.9, 1.0)}, "beta2"),
+        (optim.AdamW8bit, {"betas": (0.9,)}, "betas"),
+        (optim.AdamW8bit, {"eps": "small"}, "eps"),
+        (optim.AdamW8bit, {"amsgrad": True}, "amsgrad"),
+        (optim.AdamW8bit, {"differentiable": True}, "differentiable"),
+        (optim.AdamW8bit, {"optim_bits": 4}, "optim_bits"),
+        (optim.AdamW8bit, {"block_size": 100}, "block_size"),
+        (optim.AdamW8bit, {"max_grad_norm": -1}, "max_grad_norm"),
+        (optim.SGD8bit, {"nesterov": True}, "nesterov"),
+        (optim.RMSprop8bit, {"centered": True}, "centered"),
+        (optim.CPULAMB8Bit, {"clamp_value": 0}, "clamp_value"),
+    ],
+)
+def test_bad_hyperparameters(kind, argument, cause):
+    with pytest.raises(errors.ArgumentError, match=cause):
+        kind(parameters(), **argument)
+    optimizer = kind(parameters())
+    with pytest.raises(errors.ArgumentError, match=cause):
+        optimizer.add_param_group({"params": parameters(), **argument})
+    assert len(optimizer.param_groups) == 1
+
+
+def test_a_refused_step_changes_nothing(device):
+    params = parameters(device=device)
+    optimizer = optim.AdamW8bit([{"params": p} for p in params])
+    set_gradients(params, 0)
+    params[2].grad = params[2].grad.to_sparse()
+    with pytest.raises(errors.ArgumentError, match="sparse"):
+        optimizer.step()
+    assert not optimizer.state and not movement(params).any()
+    with pytest.raises(TypeError, match="is_paged"):
+        optim.AdamW8bit(params, is_paged=True)

@@ -1,0 +1,154 @@
+"""Saving and resuming optimizers, and reading bitsandbytes' checkpoints."""
+
+import copy
+import functools
+import io
+
+import pytest
+import torch
+
+from quaver import errors
+from quaver.torch import functional as ops
+from quaver.torch import optim
+from reference import all_equal, error, movement, parameters, train
+
+MAKERS = {
+    "adamw": functools.partial(optim.AdamW8bit, stochastic_rounding=True, percentile_clipping=5),
+    "lamb": functools.partial(optim.LAMB8bit, block_size=64),
+    "cpu_lamb": functools.partial(optim.CPULAMB8Bit, min_8bit_size=0, max_grad_norm=1.0),
+    "lars": optim.LARS8bit,
+    "lion": optim.Lion8bit,
+    "sgd": optim.SGD8bit,
+    "momentum": functools.partial(optim.SGD8bit, momentum=0.9),
+    "rmsprop": functools.partial(optim.RMSprop8bit, momentum=0.5),
+    "adagrad": optim.Adagrad8bit,
+    "ademamix": optim.AdEMAMix8bit,
+}
+
+
+def through_a_file(state_dict):
+    file = io.BytesIO()
+    torch.save(state_dict, file)
+    return torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=True)
+
+
+def state_tensors(optimizer):
+    states = optimizer.state_dict()["state"]
+    return [states[index][key] for index in sorted(states) for key in sorted(states[index])]
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_resume_equals_an_unbroken_run(device, name):
+    def fresh():
+        return MAKERS[name](parameters(device=device, dtype=torch.bfloat16), lr=0.05)
+
+    unbroken, first = fresh(), fresh()
+    expected = train(unbroken, range(6))
+    params = train(first, range(3))
+    twin = copy.deepcopy(first)
+    saved = through_a_file(first.state_dict())
+    del saved["param_groups"][0]["skip_zeros"]  # as if it were newer than the checkpoint
+    resumed = type(first)(params)
+    resumed.load_state_dict(saved)
+    for optimizer in resumed, twin:
+        assert all_equal(train(optimizer, range(3, 6)), expected)
+        assert all_equal(state_tensors(optimizer), state_tensors(unbroken))
+    assert all(state["step"] == 3 for state in saved["state"].values())
+
+
+def test_load_hooks_run():
+    optimizer, calls = optim.Lion8bit(parameters()), []
+    optimizer.register_load_state_dict_pre_hook(lambda *_: calls.append("pre"))
+    optimizer.register_load_state_dict_post_hook(lambda _: calls.append("post"))
+    optimizer.load_state_dict(optimizer.state_dict())
+    assert calls == ["pre", "post"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda saved: saved["param_groups"][0]["params"].pop(), "groups"),
+        (lambda saved: saved["param_groups"][0].update(lr=-1), "lr"),
+        (lambda saved: saved["param_groups"][0].update(block_size=64), "absmax1"),
+        (lambda saved: saved["state"][2].pop("absmax2"), "parameter 2: absmax2"),
+        (lambda saved: saved["state"][2].pop("state2"), "state2"),
+        (lambda saved: saved["state"][2].update(step=-1), "step"),
+        (lambda saved: saved["state"][2].update(state1=torch.zeros(4097)), "cast"),
+        (lambda saved: saved["state"][2].update(absmax1=torch.ones(17).half()), "float16"),
+        (lambda saved: saved["state"].update({2: saved["state"][1]}), "shape"),
+    ],
+)
+def test_a_bad_checkpoint_changes_nothing(spoil, cause):
+    source, optimizer = optim.AdamW8bit(parameters(), lr=0.5), optim.AdamW8bit(parameters())
+    train(source, [0, 1])
+    train(optimizer, [2])
+    saved, before = copy.deepcopy(source.state_dict()), copy.deepcopy(state_tensors(optimizer))
+    spoil(saved)
+    with pytest.raises(errors.QuaverError, match=cause):
+        optimizer.load_state_dict(saved)
+    assert all_equal(state_tensors(optimizer), before) and optimizer.param_groups[0]["lr"] == 1e-3
+
+
+def peer_checkpoint(moments, books, block_size, nested, betas=(0.9, 0.999)):
+    tensors = {}
+    for number, (moment, book) in enumerate(zip(moments, books, strict=True), start=1):
+        codes, scales, *_ = ops.blockwise_quantize(moment, block_size=block_size, book=book[:256])
+        tensors |= {f"state{number}": codes, f"absmax{number}": scales, f"qmap{number}": book}
+    state = {"__bnb_optimizer_quant_state__": tensors} if nested else tensors
+    group = {"params": [0], "lr": 0.01, "betas": betas, "eps": 1e-8, "weight_decay": 0.0}
+    return {"state": {0: {"step": 7, **state}}, "param_groups": [group]}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("block_size", [256, 2048, 4096])
+def test_peer_key_forms_and_block_sizes(device, block_size, nested):
+    moments = torch.randn(9000), torch.rand(9000)
+    books = ops.code_book("signed"), ops.code_book("unsigned")
+    optimizer = optim.AdamW8bit(parameters([(9000,)], device, torch.bfloat16))
+    optimizer.load_state_dict(peer_checkpoint(moments, books, block_size, nested))
+    expected = peer_checkpoint(moments, books, block_size, nested=False)["state"][0]
+    saved = optimizer.state_dict()
+    assert saved["param_groups"][0]["block_size"] == block_size
+    assert all(
+        torch.equal(saved["state"][0][k].cpu(), torch.as_tensor(v)) for k, v in expected.items()
+    )
+    (param,) = train(optimizer, [0])
+    assert optimizer.state[param]["step"] == 8
+
+
+@pytest.mark.parametrize("book", [ops.code_book("signed"), torch.linspace(0, 2, 524)])
+def test_a_foreign_book_is_reencoded(book):
+    (param,), moment = parameters([(5000,)]), torch.rand(5000)
+    optimizer = optim.RMSprop8bit([param])
+    optimizer.load_state_dict(peer_checkpoint([moment], [book], 2048, False, betas=(0.95, 0)))
+    state = optimizer.state[param]
+    options = {"block_size": 2048, "book": "unsigned"}
+    assert (
+        error(ops.blockwise_dequantize(state["state1"], state["absmax1"], **options), moment) < 0.01
+    )
+    assert torch.equal(state["qmap1"], ops.code_book("unsigned"))
+    assert optimizer.param_groups[0]["alpha"] == 0.95
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("AdamW8bit", {}),
+        ("Adam8bit", {"weight_decay": 0.5}),
+        ("Lion8bit", {}),
+        ("SGD8bit", {"momentum": 0.8}),
+        ("RMSprop8bit", {"alpha": 0.9}),
+        ("Adagrad8bit", {}),
+        ("AdEMAMix8bit", {}),
+    ],
+)
+def test_a_real_peer_run_goes_on(name, arguments):
+    bnb = pytest.importorskip("bitsandbytes")
+    sizes = (100,), (64, 64)
+    peer = getattr(bnb.optim, name)(parameters(sizes), lr=0.01, **arguments)
+    params = train(peer, range(5))
+    halfway = movement(params)
+    ours = getattr(optim, name)(copy.deepcopy(params))
+    ours.load_state_dict(through_a_file(peer.state_dict()))
+    moved, expected = (movement(train(each, [5])) - halfway for each in (ours, peer))
+    assert error(moved, expected) < 0.05

@@ -1,0 +1,132 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import quaver.torch as qt
+from quaver import errors
+from reference import error
+
+
+def int8_names(model):
+    modules = model.named_modules(remove_duplicate=False)
+    return [name for name, module in modules if isinstance(module, qt.Int8Linear)]
+
+
+def stack():
+    def block():
+        return nn.ModuleDict({"up": nn.Linear(8, 8), "upper": nn.Linear(8, 8)})
+
+    return nn.ModuleDict({"a": block(), "b": block(), "lm_head": nn.Linear(8, 8)})
+
+
+@pytest.mark.parametrize(
+    ("skip", "converted"),
+    [
+        ((), ["a.up", "a.upper", "b.up", "b.upper"]),
+        ("up", ["a.upper", "b.upper"]),
+        (["a", "b.upper"], ["b.up"]),
+        (["b.up*"], ["a.up", "a.upper"]),
+    ],
+)
+def test_skip(skip, converted):
+    model = stack()
+    assert qt.quantize_(model, skip=skip) is model
+    assert int8_names(model) == converted
+    assert int8_names(qt.quantize_(model, skip=skip)) == converted
+
+
+@pytest.mark.parametrize(
+    "option", [{"skip": ["upp"]}, {"mode": "fast"}, {"threshold": float("nan")}]
+)
+def test_bad_arguments_change_nothing(option):
+    model = stack()
+    with pytest.raises(errors.ArgumentError, match=next(iter(option))):
+        qt.quantize_(model, **option)
+    assert int8_names(model) == []
+
+
+def test_a_head_never_gets_the_int8_backward():
+    model = qt.quantize_(stack(), backward="int8", include_head=True)
+    assert (model.b.upper.backward, model.lm_head.backward) == ("int8", "float")
+    unnamed = qt.quantize_(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 99)), backward="int8")
+    assert [layer.backward for layer in unnamed] == ["int8", "float"]
+
+
+def test_shared_modules_stay_shared_and_tied_weights_float():
+    shared, tied, embedding = nn.Linear(8, 8), nn.Linear(8, 8), nn.Embedding(8, 8)
+    tied.weight = embedding.weight
+    model = qt.quantize_(nn.Sequential(embedding, shared, shared, tied))
+    assert int8_names(model) == ["1", "2"]
+    assert model[1] is model[2] and model[1].bias is shared.bias
+
+
+def test_hooks_and_a_bare_layer():
+    layer, calls = nn.Linear(8, 4).eval(), []
+    handle = layer.register_forward_hook(lambda *_: calls.append(1))
+    assert isinstance(qt.quantize_(layer), qt.Int8Linear) and not layer.training
+    layer(torch.ones(8))
+    handle.remove()
+    layer(torch.ones(8))
+    assert calls == [1]
+
+
+def test_trainable_keeps_the_parameters():
+    model = nn.Sequential(nn.Linear(8, 4))
+    weight = model[0].weight
+    assert qt.quantize_(model, trainable=True)[0].weight is weight
+    assert model[0].trainable
+
+
+def test_layers_that_are_not_simply_called_stay_float():
+    class Doubled(nn.Linear):
+        def forward(self, x):
+            return 2 * super().forward(x)
+
+    class Parent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.read, self.called, self.own = nn.Linear(8, 8), nn.Linear(8, 8), Doubled(8, 8)
+
+        def forward(self, x):
+            x = x.to(self.called.weight.device)
+            return self.own(self.called(x @ self.read.weight.float()))
+
+    with pytest.warns(UserWarning, match="such as read,"):
+        assert int8_names(qt.quantize_(Parent())) == ["called"]
+
+
+@torch.no_grad()
+def test_torch_encoder_in_inference(device):
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 2)
+    model.to(device).eval()
+    x, padding = torch.randn(2, 5, 32, device=device), torch.zeros(2, 5, device=device).bool()
+    expected = model(x)
+    with pytest.warns(UserWarning, match="out_proj"):
+        assert len(int8_names(qt.quantize_(model))) == 4
+    assert 0 < error(model(x, src_key_padding_mask=padding), expected) < 0.02
+
+
+def tiny_language_model(family):
+    transformers = pytest.importorskip("transformers")
+    if family == "gpt2":
+        sizes = {"n_embd": 64, "n_layer": 2, "n_head": 4, "bos_token_id": 0, "eos_token_id": 0}
+        return transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=99, **sizes))
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(vocab_size=99, num_attention_heads=4, **sizes)
+    return transformers.LlamaForCausalLM(config)
+
+
+@pytest.mark.parametrize(("family", "layers"), [("gpt2", 8), ("llama", 14)])
+def test_language_models(device, family, layers):
+    model = tiny_language_model(family).to(device).eval()
+    tokens = torch.randint(99, (2, 12), device=device)
+    expected = model(tokens).logits
+    with_head = qt.quantize_(copy.deepcopy(model), include_head=True)
+    assert len(int8_names(qt.quantize_(model))) == layers
+    assert len(int8_names(with_head)) == layers + 1
+    for quantized in model, with_head:
+        assert error(quantized(tokens).logits, expected) < 0.02
+    model(tokens, labels=tokens).loss.backward()
+    assert model.get_input_embeddings().weight.grad.abs().sum() > 0
