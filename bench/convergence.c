@@ -17,21 +17,21 @@ enum { CURVE_POINTS = 10 };
 typedef struct method {
     const char *name;
     qv_optimizer_method method;
-    double lr; /* near the best for the 32-bit run */
+    double lr; /* from a coarse search on the 32-bit run */
     double weight_decay;
     bool decoupled_decay;
 } method;
 
 static const method methods[] = {
-    {"adam", QV_OPTIMIZER_ADAM, 1e-2, 1e-5, false},
-    {"adamw", QV_OPTIMIZER_ADAM, 1e-2, 1e-2, true},
-    {"lamb", QV_OPTIMIZER_LAMB, 3e-2, 1e-2, true},
+    {"adam", QV_OPTIMIZER_ADAM, 2e-2, 1e-5, false},
+    {"adamw", QV_OPTIMIZER_ADAM, 2e-2, 1e-2, true},
+    {"lamb", QV_OPTIMIZER_LAMB, 2e-2, 1e-2, true},
     {"lars", QV_OPTIMIZER_LARS, 10, 1e-5, false},
-    {"lion", QV_OPTIMIZER_LION, 1e-3, 1e-1, true},
-    {"sgd", QV_OPTIMIZER_SGD, 0.2, 1e-5, false},
-    {"rmsprop", QV_OPTIMIZER_RMSPROP, 5e-3, 0, false},
-    {"adagrad", QV_OPTIMIZER_ADAGRAD, 5e-2, 0, false},
-    {"ademamix", QV_OPTIMIZER_ADEMAMIX, 1e-2, 1e-2, true},
+    {"lion", QV_OPTIMIZER_LION, 3e-3, 1e-1, true},
+    {"sgd", QV_OPTIMIZER_SGD, 0.6, 1e-5, false},
+    {"rmsprop", QV_OPTIMIZER_RMSPROP, 1e-2, 0, false},
+    {"adagrad", QV_OPTIMIZER_ADAGRAD, 0.1, 0, false},
+    {"ademamix", QV_OPTIMIZER_ADEMAMIX, 2e-2, 1e-2, true},
 };
 
 typedef struct experiment {
