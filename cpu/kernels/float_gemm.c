@@ -49,12 +49,6 @@ QV_INLINE vf load_values(const void *data, qv_dtype dtype, int64_t index, int64_
 QV_INLINE vi load_along(const qv_operand *operand, qv_dtype dtype, int64_t line, int64_t start,
                         int64_t depth) {
     const void *data = qv_element(operand->data, dtype, line * operand->line_stride);
-    if (dtype == QV_I8 && operand->depth_indices) {
-        int32_t picked[QV_LANES] = {0};
-        for (int64_t i = 0; i < qv_min(depth, QV_LANES); i++)
-            picked[i] = (int32_t)((const int8_t *)data)[operand->depth_indices[start + i]];
-        return (vi)vf_from_int(vi_load(picked));
-    }
     const vi values = (vi)load_values(data, dtype, start, depth);
     if (!operand->depth_mask) return values;
     return values & (vi_load_as(QV_U8, operand->depth_mask, start, depth) != 0);
@@ -88,7 +82,28 @@ static void pack_left(const qv_operand *left, qv_block block, int32_t *packed) {
         pack_left_as(left, left->dtype == QV_F16 ? QV_F16 : QV_BF16, block, packed);
 }
 
+static void pack_picked_codes(const qv_operand *right, qv_block block, int32_t *packed) {
+    const int64_t *indices = right->depth_indices + block.start;
+    const int64_t stride = right->line_stride;
+    for (int64_t tile = 0; tile < block.lines; tile += TILE_COLUMNS) {
+        const int8_t *codes = qv_element(right->data, QV_I8, (block.line + tile) * stride);
+        const int64_t columns = qv_min(block.lines - tile, TILE_COLUMNS);
+        for (int64_t column = 0; column < TILE_COLUMNS; column++) {
+            const int8_t *line = codes + qv_min(column, columns - 1) * stride;
+            _Pragma("GCC unroll 4") for (int64_t word = 0; word < block.depth; word++)
+                packed[word * TILE_COLUMNS + column] = (int32_t)line[indices[word]];
+        }
+        for (int64_t i = 0; i < block.depth * TILE_COLUMNS; i += QV_LANES)
+            vf_store(packed + i, vf_from_int(vi_load(packed + i)));
+        packed += panel_words(block.depth);
+    }
+}
+
 static void pack_right(const qv_operand *right, qv_block block, int32_t *packed) {
+    if (right->depth_indices) {
+        pack_picked_codes(right, block, packed);
+        return;
+    }
     if (right->dtype == QV_F32) pack_right_as(right, QV_F32, block, packed);
     if (right->dtype == QV_F16) pack_right_as(right, QV_F16, block, packed);
     if (right->dtype == QV_BF16) pack_right_as(right, QV_BF16, block, packed);
@@ -111,6 +126,6 @@ const qv_gemm_kernels QV_TIERED(qv_float_gemm) = {
     .direct_rows = 12,
     .pack_left = pack_left,
     .pack_right = pack_right,
-    .multiply = multiply,
+    .multiply_tile = multiply_tile,
     .multiply_direct = multiply_direct,
 };

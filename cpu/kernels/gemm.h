@@ -8,14 +8,14 @@
 #ifndef QV_CPU_KERNELS_GEMM_H
 #define QV_CPU_KERNELS_GEMM_H
 
-#include "quaver/tensor.h"
+#include "runtime/sizes.h"
 
-enum {
-    QV_BLOCK_WORDS = 256,
-    QV_LEFT_STRIDE = QV_BLOCK_WORDS + 16,
-    QV_PANEL_ROUNDING = 16, /* a panel's words are a multiple of this */
-    QV_DIRECT_COLUMNS = 4
-};
+enum { QV_BLOCK_WORDS = 256, QV_LEFT_STRIDE = QV_BLOCK_WORDS + 16, QV_DIRECT_COLUMNS = 4 };
+
+/* From one right panel to the next; 16 words are the widest vector. */
+static inline int64_t qv_panel_words(int64_t depth, int64_t word_values, int64_t tile_columns) {
+    return (qv_divide_up(depth, 16 * word_values) * 16 + 1) * tile_columns;
+}
 
 /* A matrix of lines (the product's rows for the left one, its columns for the right) by depth. */
 typedef struct qv_operand {
@@ -23,9 +23,9 @@ typedef struct qv_operand {
     qv_dtype dtype;
     int64_t line_stride, depth_stride; /* in elements; one of them is 1 */
     /* For the float GEMM, optional, at most one: */
-    const float *depth_scales;    /* multiply by scale / 127; needs line_stride 1 */
-    const uint8_t *depth_mask;    /* read 0 where this is 0; needs depth_stride 1 */
-    const int64_t *depth_indices; /* read only these positions; needs depth_stride 1 and i8 */
+    const float *depth_scales;    /* right, i8: times scale / 127; needs line_stride 1 */
+    const uint8_t *depth_mask;    /* left: read 0 where this is 0; needs depth_stride 1 */
+    const int64_t *depth_indices; /* right, i8: read only these; needs depth_stride 1 */
 } qv_operand;
 
 typedef struct qv_block {
@@ -50,17 +50,20 @@ typedef struct qv_gemm_kernels {
     int32_t tile_rows, tile_columns;
     int32_t block_columns; /* as many as keep a right block in the L2 cache */
     int32_t direct_rows;   /* up to this many, packing the right operand doesn't pay */
+    int32_t float_rows;    /* int8: up to this many, the float GEMM reads int8 weights as fast */
     void (*pack_left)(const qv_operand *left, qv_block block, int32_t *packed);
     void (*pack_right)(const qv_operand *right, qv_block block, int32_t *packed);
-    /* One row of tiles. */
-    void (*multiply)(const int32_t *left, const int32_t *right, int64_t columns, int64_t depth,
-                     qv_sums sums);
+    void (*multiply_tile)(const int32_t *left, const int32_t *panel, int64_t depth, qv_sums sums);
     /* Overwrites `sums`, reading the right operand in place; that needs depth_stride 1. */
     void (*multiply_direct)(qv_packed_rows left, const qv_operand *right, qv_block block,
                             qv_sums sums);
-    /* Optional: around a thread's calls of `multiply`. */
+    /* Optional: around a thread's calls of multiply_tile. */
     void (*enter)(void);
     void (*leave)(void);
 } qv_gemm_kernels;
+
+static inline int64_t qv_block_depth(const qv_gemm_kernels *gemm) {
+    return (int64_t)QV_BLOCK_WORDS * gemm->word_values;
+}
 
 #endif

@@ -139,9 +139,10 @@ const qv_gemm_kernels QV_TIERED(qv_int8_gemm) = {
     .tile_columns = TILE_COLUMNS,
     .block_columns = BLOCK_COLUMNS,
     .direct_rows = DIRECT,
+    .float_rows = QV_LANES == 1 ? INT32_MAX : QV_LANES >= 8,
     .pack_left = pack_left,
     .pack_right = pack_right,
-    .multiply = multiply,
+    .multiply_tile = multiply_tile,
     .multiply_direct = multiply_direct,
 #ifdef QV_INT8_AMX
     .enter = configure_tiles,

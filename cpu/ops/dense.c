@@ -18,7 +18,7 @@ static void finish_input_gradient(const void *target, qv_row_sums run) {
     const qv_gradient_epilogue *epilogue = target;
     if (epilogue->dtype != QV_F32)
         epilogue->kernels->rows->convert(QV_F32, run.sums, run.count, epilogue->dtype, run.sums);
-    qv_apply_activation_gradient(epilogue, run.row, run.column, run.count, run.sums);
+    qv_apply_activation_gradient(epilogue, run);
 }
 
 qv_status qv_cpu_dense_backward_input(qv_call *call, const qv_dense_backward_input_args *args) {

@@ -11,9 +11,10 @@ enum { GATHERED_SHARE = 8 };
 /* Quantizing a row costs about as much as a float product with this many weight rows. */
 enum { FEWEST_INT8_OUTPUTS = 32 };
 
-static bool quantizes_activations(const qv_int8_linear_args *args) {
+static bool quantizes_activations(const qv_call *call, const qv_int8_linear_args *args) {
     if (args->mode != QV_INT8_AUTO) return args->mode == QV_INT8_LLM_INT8;
-    return args->layer.n >= FEWEST_INT8_OUTPUTS;
+    return args->layer.m > qv_kernels(call)->int8_gemm->float_rows &&
+           args->layer.n >= FEWEST_INT8_OUTPUTS;
 }
 
 static qv_int8_quantize_args quantized_in_scratch(qv_call *call, qv_dtype dtype, const void *x,
@@ -55,7 +56,7 @@ qv_status qv_cpu_int8_linear(qv_call *call, const qv_int8_linear_args *args) {
         .main = {qv_rows_of(args->x, layer.dtype, layer.k), qv_rows_of(layer.codes, QV_I8, layer.k),
                  layer.k},
     };
-    if (quantizes_activations(args)) {
+    if (quantizes_activations(call, args)) {
         qv_int8_quantize_args x =
             quantized_in_scratch(call, layer.dtype, args->x, layer.m, layer.k, layer.m);
         x.threshold = args->threshold;

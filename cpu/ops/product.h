@@ -14,6 +14,7 @@ typedef struct qv_term {
 /* Finished sums of one row, which the receiver may overwrite. `column` is a multiple of 8. */
 typedef struct qv_row_sums {
     int64_t row, column, count;
+    int64_t rows_below; /* that follow at once, with the same columns */
     void *sums;
     void *up_sums; /* when gated: those of the columns n further on */
 } qv_row_sums;

@@ -30,7 +30,7 @@ static int64_t even_part(int64_t count, int64_t limit, int64_t parts, int64_t mu
 static int64_t plan_shared_left(qv_product_plan *plan, const qv_product *product, int64_t spare) {
     const qv_gemm_kernels *gemm = plan->gemm;
     const qv_operand *right = &product->main.right;
-    const int64_t blocks = qv_divide_up(product->main.depth, QV_BLOCK_WORDS * gemm->word_values);
+    const int64_t blocks = qv_divide_up(product->main.depth, qv_block_depth(gemm));
     const int64_t row_words = qv_max(blocks, 1) * QV_LEFT_STRIDE;
     const int64_t affordable_rows = qv_min(spare / 2, MAX_SHARED_BYTES) / (4 * row_words);
     plan->direct = product->m <= qv_min(gemm->direct_rows, affordable_rows) &&
@@ -63,8 +63,9 @@ static void plan_blocks(qv_product_plan *plan, const qv_product *product, int64_
 }
 
 static int64_t right_words(const qv_gemm_kernels *gemm, int64_t columns, int64_t depth) {
-    const int64_t words = qv_min(qv_divide_up(depth, gemm->word_values), QV_BLOCK_WORDS);
-    return (qv_round_up(words, QV_PANEL_ROUNDING) + 1) * qv_round_up(columns, gemm->tile_columns);
+    return qv_divide_up(columns, gemm->tile_columns) *
+           qv_panel_words(qv_min(depth, qv_block_depth(gemm)), gemm->word_values,
+                          gemm->tile_columns);
 }
 
 static void plan_worker_scratch(qv_product_plan *plan, const qv_product *product,

@@ -15,7 +15,7 @@ QV_INLINE int64_t packed_words(int64_t depth) {
 }
 
 QV_INLINE int64_t panel_words(int64_t depth) {
-    return (packed_words(depth) + 1) * TILE_COLUMNS;
+    return qv_panel_words(depth, WORD_VALUES, TILE_COLUMNS);
 }
 
 QV_INLINE bool runs_along_depth(const qv_operand *operand) {
@@ -61,13 +61,12 @@ QV_INLINE void store_transposed(vi square[QV_LANES], int32_t *words) {
 QV_INLINE void pack_right_along(const qv_operand *right, qv_dtype dtype, qv_block block,
                                 int32_t *packed) {
     const int64_t last = block.line + block.lines - 1;
-    const bool plain = !right->depth_indices;
     const qv_operand bare = {.data = right->data, .line_stride = right->line_stride};
     for (int64_t column = 0; column < qv_round_up(block.lines, TILE_COLUMNS); column += QV_LANES) {
         int32_t *words =
             packed + column / TILE_COLUMNS * panel_words(block.depth) + column % TILE_COLUMNS;
         const int64_t line = block.line + column;
-        const int64_t whole = plain && line + QV_LANES - 1 <= last ? block.depth : 0;
+        const int64_t whole = line + QV_LANES - 1 <= last ? block.depth : 0;
         int64_t at = 0;
         for (; at + VECTOR_VALUES <= whole; at += VECTOR_VALUES) {
             vi square[QV_LANES];
@@ -79,7 +78,7 @@ QV_INLINE void pack_right_along(const qv_operand *right, qv_dtype dtype, qv_bloc
         for (; at < block.depth; at += VECTOR_VALUES) {
             vi square[QV_LANES];
             _Pragma("GCC unroll 1") for (int i = 0; i < QV_LANES; i++) square[i] = load_along(
-                right, dtype, qv_min(line + i, last), block.start + at, block.depth - at);
+                &bare, dtype, qv_min(line + i, last), block.start + at, block.depth - at);
             store_transposed(square, words + at / WORD_VALUES * TILE_COLUMNS);
         }
     }

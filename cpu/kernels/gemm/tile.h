@@ -42,20 +42,4 @@ QV_INLINE void add_outer_products(tile_sums tile, const int32_t *left, const int
     }
 }
 
-static void multiply_tile(const int32_t *left, const int32_t *right, int64_t depth, qv_sums sums);
-
-static void multiply(const int32_t *left, const int32_t *right, int64_t columns, int64_t depth,
-                     qv_sums sums) {
-    /* The next row of tiles follows this one in memory; each tile asks for a part of it. */
-    enum { LINE_WORDS = 16, LEFT_WORDS = TILE_ROWS * QV_LEFT_STRIDE };
-    const int64_t share = qv_divide_up(LEFT_WORDS, qv_divide_up(columns, TILE_COLUMNS));
-    int64_t asked = 0;
-    for (int64_t column = 0, due = share; column < columns; column += TILE_COLUMNS, due += share) {
-        for (; asked < due; asked += LINE_WORDS) qv_prefetch(left, 4 * (LEFT_WORDS + asked));
-        multiply_tile(left, right, depth, sums);
-        right += panel_words(depth);
-        sums.words += TILE_COLUMNS;
-    }
-}
-
 #endif
