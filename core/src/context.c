@@ -176,21 +176,21 @@ qv_status qv_context_set_threads(qv_context *context, int32_t threads) {
 }
 
 typedef struct wait_job {
-    const qv_backend *backend;
+    const qv_device_runtime *runtime;
     qv_call call;
 } wait_job;
 
 static qv_status wait_for_stream(void *job) {
     wait_job *wait = job;
-    return qv_report(&wait->call, wait->backend->runtime->synchronize(&wait->call));
+    return qv_report(&wait->call, wait->runtime->synchronize(&wait->call));
 }
 
 qv_status qv_context_synchronize(qv_context *context) {
     QV_TRY(qv_require("context", context));
     if (!context->cuda) return QV_OK;
-    wait_job job;
-    job.backend = qv_prepare_call(context, context->device, &job.call);
-    return qv_with_device(job.backend, &job.call, wait_for_stream, &job);
+    wait_job job = {.runtime = context->cuda->runtime};
+    const qv_backend *backend = qv_prepare_call(context, context->device, &job.call);
+    return qv_with_device(backend, &job.call, wait_for_stream, &job);
 }
 
 qv_status qv_context_describe(const qv_context *context, qv_context_info *info) {

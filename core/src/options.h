@@ -20,6 +20,7 @@ extern const qv_struct_info qv_int8_quantize_options_info;
 extern const qv_struct_info qv_layout_options_info;
 extern const qv_struct_info qv_blockwise_options_info;
 extern const qv_struct_info qv_cross_entropy_options_info;
+extern const qv_struct_info qv_optimizer_options_info;
 extern const qv_struct_info qv_optimizer_entry_info;
 extern const qv_struct_info qv_step_options_info;
 

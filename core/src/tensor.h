@@ -32,7 +32,7 @@ static inline size_t qv_packed_bytes(const qv_tensor *tensor) {
 
 /* A tensor [..., K] as a matrix. */
 static inline int64_t qv_columns(const qv_tensor *tensor) {
-    return tensor->shape[tensor->rank - 1];
+    return tensor->rank > 0 ? tensor->shape[tensor->rank - 1] : 1;
 }
 
 static inline int64_t qv_rows(const qv_tensor *tensor) {

@@ -61,6 +61,7 @@ typedef struct qv_backend {
     qv_status (*open)(qv_call *call, const qv_context_options *options, qv_session_info *info);
     void (*close)(void *session);
     const qv_device_runtime *runtime; /* NULL for the CPU */
+/* NOLINTNEXTLINE(bugprone-macro-parentheses): a declaration */
 #define QV_DECLARE_OP(name, args_type) qv_status (*name)(qv_call * call, const args_type *args);
     QV_BACKEND_OPS(QV_DECLARE_OP)
 #undef QV_DECLARE_OP

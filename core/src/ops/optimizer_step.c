@@ -88,7 +88,7 @@ static qv_status add_moments(qv_operation *op, const qv_optimizer_entry *entry,
         }
         QV_TRY(add_state(op, names[i], moments[i], dtype, qv_shape_of(entry->param),
                          tensor->offloaded, &tensor->moments[i]));
-        dtype = qv_like(moments[i]);
+        dtype = tensor->quantized ? QV_ONLY_U8 : QV_ONLY_F32;
         QV_TRY(tensor->quantized
                    ? add_state(op, scale_names[i], scales[i], QV_ONLY_F32, qv_vector(blocks),
                                tensor->offloaded, &tensor->scales[i])
