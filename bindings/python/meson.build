@@ -18,7 +18,6 @@ python.extension_module(
 install_subdir(
   'quaver',
   install_dir: python.get_install_dir(),
-  install_tag: 'python-runtime',
   exclude_directories: [
     '__pycache__',
     '_ops/__pycache__',

@@ -40,7 +40,7 @@ def test_info_and_contexts():
     ("call", "kind", "cause"),
     [
         (lambda: quaver.Context("tpu"), errors.DeviceError, "tpu"),
-        (lambda: quaver.Context("cuda:99"), errors.UnavailableError, ""),
+        (lambda: quaver.Context("cuda:99"), errors.UnavailableError, "(?i)cuda"),
         (lambda: quaver.Context("cpu", cpu_tier="z80"), errors.ArgumentError, "z80"),
         (lambda: quaver.zeros((-1,), device="cpu"), errors.ShapeError, "-1"),
         (lambda: quaver.zeros((1,) * 33), errors.ShapeError, "33"),

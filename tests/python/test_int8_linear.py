@@ -210,3 +210,20 @@ def test_layers_interchange_with_the_real_peer():
     peer = bnb.nn.Linear8bitLt(64, 32, has_fp16_weights=False, threshold=6.0).to("cpu").eval()
     peer.load_state_dict(ours.state_dict())
     assert error(ours(x), peer(x)) < 0.01
+
+
+def test_meta_device_gives_shapes():
+    layer = qt.Int8Linear(32, 16).to("meta")
+    x = torch.empty(3, 32, device="meta", requires_grad=True)
+    layer(x).sum().backward()
+    with torch.no_grad():
+        assert layer(x).shape == (3, 16) and x.grad.is_meta
+    with pytest.raises(errors.DeviceError, match="meta"):
+        layer(torch.ones(32))
+
+
+def test_data_parallel_replica():
+    layer, x = qt.Int8Linear(32, 16), torch.randn(3, 32)
+    replica = layer._replicate_for_data_parallel()
+    replica.weight, replica.bias = layer.weight.detach(), layer.bias.detach()
+    assert torch.equal(replica(x), layer(x))

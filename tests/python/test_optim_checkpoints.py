@@ -152,3 +152,23 @@ def test_a_real_peer_run_goes_on(name, arguments):
     ours.load_state_dict(through_a_file(peer.state_dict()))
     moved, expected = (movement(train(each, [5])) - halfway for each in (ours, peer))
     assert error(moved, expected) < 0.05
+
+
+def test_peer_lars_keeps_its_velocity():
+    (param,), momentum = parameters([(5000,)]), torch.randn(5000)
+    optimizer = optim.LARS8bit([param])
+    optimizer.load_state_dict(peer_checkpoint([momentum], [ops.code_book()], 256, True, (0.5, 0)))
+    param.grad = torch.zeros_like(param)
+    peer_step = 0.01 * 0.02 * param.detach().norm() * momentum / momentum.norm()
+    optimizer.step()
+    assert error(movement([param]), -0.5 * peer_step) < 0.02
+
+
+def test_peer_state_with_one_scale_a_tensor():
+    (param,), momentum = parameters([(4096,)]), torch.randn(4096)
+    saved = peer_checkpoint([momentum], [ops.code_book()], 4096, False)
+    saved["state"][0]["max1"] = saved["state"][0].pop("absmax1")
+    optimizer = optim.Lion8bit([param])
+    optimizer.load_state_dict(saved)
+    state = optimizer.state[param]
+    assert error(ops.blockwise_dequantize(state["state1"], state["absmax1"]), momentum) < 0.02

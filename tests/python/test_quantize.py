@@ -130,3 +130,18 @@ def test_language_models(device, family, layers):
         assert error(quantized(tokens).logits, expected) < 0.02
     model(tokens, labels=tokens).loss.backward()
     assert model.get_input_embeddings().weight.grad.abs().sum() > 0
+
+
+def test_lora_learns_through_int8_layers(device):
+    peft = pytest.importorskip("peft")
+    model = qt.quantize_(tiny_language_model("llama").to(device))
+    model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear"))
+    trained = [param for param in model.parameters() if param.requires_grad]
+    optimizer = qt.optim.AdamW8bit(trained, lr=0.01, min_8bit_size=0)
+    tokens, losses = torch.randint(99, (2, 12), device=device), []
+    for _ in range(10):
+        optimizer.zero_grad()
+        losses.append(model(tokens, labels=tokens).loss)
+        losses[-1].backward()
+        optimizer.step()
+    assert len(trained) == 28 and losses[-1] < losses[0] - 0.3

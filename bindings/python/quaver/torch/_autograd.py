@@ -19,8 +19,10 @@ def _dtype_if_trained(bias: Tensor | None) -> torch.dtype | None:
     return bias.dtype if bias is not None and bias.requires_grad else None
 
 
-def _pick(options: Options, *names: str) -> Options:
-    return {name: options[name] for name in names}
+def _forward_options(options: Options) -> Options:
+    without_backward = dict(options)
+    del without_backward["backward"]
+    return without_backward
 
 
 def _through_activation(
@@ -44,9 +46,9 @@ class Int8LinearFunction(Function):
         weight: tuple[Tensor, Tensor],
         options: Options,
     ) -> Tensor:
-        ctx.options, ctx.activation = dict(options), options["activation"]
+        ctx.options, ctx.activation = options, options["activation"]
         ctx.bias_dtype = _dtype_if_trained(bias)
-        settings = _pick(options, "threshold", "mode", "activation")
+        settings = _forward_options(options)
         if ctx.activation:
             y, saved = ops.int8_linear_saving(x, weight, bias, **settings)
         else:
@@ -69,7 +71,8 @@ class Int8LinearFunction(Function):
                 grad_z,
                 x,
                 bias_dtype=ctx.bias_dtype if grad_bias is None else None,
-                **_pick(ctx.options, "threshold", "backward"),
+                threshold=ctx.options["threshold"],
+                backward=ctx.options["backward"],
             )
             grad_bias = sums if grad_bias is None else grad_bias
         return grad_x, grad_master, grad_bias, None, None
@@ -87,7 +90,7 @@ class _Int8Mlp(Function):
         options: Options,
         recompute: bool,
     ) -> Tensor:
-        settings = _pick(options, "threshold", "mode", "activation")
+        settings = _forward_options(options)
         y, saved = ops.int8_mlp(x, weight1, bias1, weight2, bias2, save=not recompute, **settings)
         ctx.options, ctx.bias_dtypes = options, (_dtype_if_trained(bias1), _dtype_if_trained(bias2))
         ctx.save_for_backward(
@@ -229,6 +232,7 @@ def int8_mlp(
     checkpoint_lvl: int,
 ) -> Tensor:
     (x,) = autocast(x)
-    recompute = checkpoint_lvl == 2 or not needs_grad(x, bias1, bias2)
-    y: Tensor = _Int8Mlp.apply(x, bias1, bias2, weight1, weight2, options, recompute)
+    if not needs_grad(x, bias1, bias2):
+        return ops.int8_mlp(x, weight1, bias1, weight2, bias2, **_forward_options(options))[0]
+    y: Tensor = _Int8Mlp.apply(x, bias1, bias2, weight1, weight2, options, checkpoint_lvl == 2)
     return y

@@ -1,5 +1,6 @@
 """Lends torch's tensors, streams, allocator and threads to the extension."""
 
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch._compile import _disable_dynamo
 
 from quaver import _native
+from quaver._context import Context
 from quaver._names import DTYPES, dtype_index, parse_device
 from quaver._ops import Ops
 from quaver.errors import ArgumentError, DeviceError, DTypeError
@@ -47,6 +49,13 @@ def _allocate(size: int, gpu: int, stream: int) -> int:
         return _allocate(size, gpu, stream)
 
 
+def _thread_count() -> Callable[[], int]:
+    if not os.environ.get("QUAVER_NUM_THREADS"):
+        return torch.get_num_threads
+    cap = Context("cpu").info()["threads"]
+    return lambda: min(cap, torch.get_num_threads())
+
+
 def attach(exchange: object) -> tuple[bool, bool]:
     """Returns whether tensors are read through the `exchange` capsule, and OpenMP was found."""
     return _native.attach_torch(
@@ -55,7 +64,7 @@ def attach(exchange: object) -> tuple[bool, bool]:
         exchange,
         torch._C.__file__,
         _describe,
-        torch.get_num_threads,
+        _thread_count(),
         _cuda_function("getCurrentRawStream"),
         _allocate,
         _cuda_function("cudaCachingAllocator_raw_delete"),
@@ -110,7 +119,9 @@ class TorchOps(Ops[Tensor, Tensor]):
     def _new(self, like: Tensor, shape: Sequence[int], dtype: Any = None) -> Tensor:
         if not isinstance(like, Tensor):
             raise DTypeError(f"expected a torch.Tensor, got {type(like).__name__}")
-        return like.new_empty(shape, dtype=_DTYPE_NAMED.get(dtype, dtype))
+        sizes: Any = shape or [()]  # torch parses separate sizes faster than a sequence
+        return like.new_empty(*sizes, dtype=_DTYPE_NAMED.get(dtype, dtype))
 
     def _run(self, op: str, *arguments: Any) -> None:
-        _run_op(op, arguments)
+        if not getattr(arguments[0], "is_meta", False):  # there the outputs' shapes are the result
+            _run_op(op, arguments)

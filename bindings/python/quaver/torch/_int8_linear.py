@@ -13,7 +13,7 @@ from quaver._names import LAYOUTS, Activation, Backward, Mode, choice_index
 from quaver.errors import ArgumentError, CheckpointError, DTypeError, QuaverError, ShapeError
 from quaver.torch import functional as ops
 from quaver.torch._autograd import Int8LinearFunction
-from quaver.torch._host import autocast, refuse_jit_trace
+from quaver.torch._host import autocast, needs_grad, refuse_jit_trace
 
 _Value = TypeVar("_Value")
 
@@ -46,9 +46,6 @@ def is_conv1d(module: object) -> bool:
 
 
 def _quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    if matrix.is_meta:
-        codes = matrix.new_empty(matrix.shape, dtype=torch.int8)
-        return codes, matrix.new_empty(matrix.shape[:1], dtype=torch.float32)
     return ops.int8_quantize_rows(matrix.float() if matrix.dtype == torch.float64 else matrix)[:2]
 
 
@@ -177,17 +174,21 @@ class Int8Linear(nn.Linear):
         if _is_tracing():
             refuse_jit_trace()
         x = autocast(input)[0] if _is_any_autocast_enabled() else input
-        parameters, options = self._parameters, self._options
-        bias, scales = parameters["bias"], self._buffers["SCB"]
-        if scales is None:
-            y = Int8LinearFunction.apply(x, self.weight, bias, self.quantized_weight(), options)
-        elif _is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad)):
-            y = Int8LinearFunction.apply(x, None, bias, (parameters["weight"], scales), options)
+        options, scales = self._options, self._buffers["SCB"]
+        weight: Any
+        try:  # nn.Module's attribute look-up is slow
+            weight, bias = self._parameters["weight"], self._parameters["bias"]
+        except KeyError:  # as in a DataParallel replica
+            weight, bias = self.weight, self.bias
+        pair = self.quantized_weight() if scales is None else (weight, scales)
+        if _is_grad_enabled() and needs_grad(x, weight, bias):
+            y = Int8LinearFunction.apply(x, weight if scales is None else None, bias, pair, options)
         else:
             shape = [*x.shape] or [0]
             shape[-1] = self.out_features // (2 if options["activation"] == "swiglu" else 1)
-            y = x.new_empty(shape)
-            _int8_linear(None, x, (parameters["weight"], scales), bias, options, y, None)
+            y = x.new_empty(*shape)
+            if not x.is_meta:
+                _int8_linear(None, x, pair, bias, options, y, None)
         return (y, input) if self.return_residual else y
 
     def reset_parameters(self) -> None:

@@ -118,7 +118,7 @@ class Optimizer8bit(Optimizer):
     def _check_group(self, group: Group) -> None:
         choice_index("optim_bits", group["optim_bits"], (8, 32))
         for name in ("min_8bit_size", "seed"):
-            if not isinstance(group[name], int | float if name == "min_8bit_size" else int):
+            if not isinstance(group[name], int):
                 raise ArgumentError(f"{name} is {group[name]!r}; it must be an integer")
         check_options(self._options(group), _step_options([group]))
 

@@ -106,7 +106,7 @@ def _read_slot(saved: State, slot: Slot, param: Tensor, block_size: int) -> dict
 def _reencode(
     codes: Tensor, scales: Tensor, book: Tensor, slot: Slot, block_size: int
 ) -> tuple[Tensor, Tensor]:
-    if codes.ndim and scales.ndim > 1:
+    if scales.ndim > 1:
         parts = [
             _reencode(*pair, book, slot, block_size) for pair in zip(codes, scales, strict=True)
         ]

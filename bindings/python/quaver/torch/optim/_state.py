@@ -58,7 +58,7 @@ def extras_of(options: Mapping[str, Any]) -> list[tuple[str, str, int]]:
 
 def new_moment(param: Tensor, group: Group, shape: Iterable[int], dtype: torch.dtype) -> Tensor:
     """Zeros where the group keeps this parameter's moments."""
-    if group["offload"] and param.is_cuda:
+    if group["offload"] and param.is_cuda and param.numel():  # torch pins no empty tensor
         return torch.zeros(tuple(shape), dtype=dtype, device="cpu", pin_memory=True)
     return torch.zeros(tuple(shape), dtype=dtype, device=param.device)
 
