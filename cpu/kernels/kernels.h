@@ -6,8 +6,8 @@
  * defines the struct, and its source `const struct tag QV_TIERED(tag)`. */
 #define QV_VECTOR_FAMILIES(X)                                                                      \
     X(blockwise, qv_blockwise_kernels)                                                             \
-    X(optimizer, qv_optimizer_kernels) X(rows, qv_row_kernels) X(quantize, qv_quantize_kernels)    \
-        X(activation, qv_activation_kernels)
+    X(optimizer, qv_optimizer_kernels)                                                             \
+    X(rows, qv_row_kernels) X(quantize, qv_quantize_kernels) X(activation, qv_activation_kernels)
 
 typedef struct qv_cpu_kernels {
 #define QV_DECLARE_FAMILY(member, tag) const struct tag *member;

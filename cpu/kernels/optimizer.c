@@ -1,6 +1,5 @@
-/* One loop steps every method, over moments that are floats: 32-bit state itself, or a block of
- * 8-bit state in the workspace. The compiler folds a `step_form`'s members where they are
- * constants. */
+/* One loop steps every method, over floats: a tensor's own, or a run of it in the workspace where
+ * it has 16-bit values or 8-bit state. */
 #include "kernels/optimizer.h"
 
 #include "kernels/kernels.h"
@@ -10,20 +9,17 @@
 /* Values whose squares are summed in f32, before that sum goes on in double. */
 enum { PARTIAL_SUM_LENGTH = 32 * QV_LANES };
 
-typedef struct step_form {
-    qv_optimizer_method method;
-    qv_dtype dtype;
-} step_form;
+/* Of 32-bit state: short, to keep the workspace in the first cache. */
+enum { FLOAT_RUN_LENGTH = 512 };
 
 /* Part of a tensor that fits the workspace. Indices count from its start. */
 typedef struct run {
-    void *param;
-    const void *grad;
+    int64_t count;
+    float *param;
+    const float *grad;
     const float *old_moments[QV_MOMENT_COUNT];
     float *new_moments[QV_MOMENT_COUNT];
     int32_t *toward_zero;
-    bool stochastic;
-    uint32_t random_counter;
 } run;
 
 /* A vector of elements after their moments have advanced. */
@@ -48,14 +44,54 @@ QV_INLINE vf *moment_of(qv_step_element *e, int moment) {
     return moment == QV_MOMENT_SECOND ? &e->second : &e->slow;
 }
 
-QV_INLINE run run_at(const qv_tensor_step *step, int64_t start, qv_step_workspace *workspace) {
+QV_INLINE void widen(qv_dtype dtype, const void *values, int64_t count, float *floats) {
+    int64_t i = 0;
+    for (; i + QV_LANES <= count; i += QV_LANES)
+        vf_store(floats + i, vf_load_as(dtype, values, i, QV_LANES));
+    if (i < count) vf_store(floats + i, vf_load_as(dtype, values, i, count - i));
+}
+
+/* `count` values from `start` as floats, in place or in `room`. */
+static float *as_floats(qv_dtype dtype, const void *values, int64_t start, int64_t count,
+                        float *room) {
+    void *first = qv_element(values, dtype, start);
+    if (dtype == QV_F32) return first;
+    if (dtype == QV_BF16)
+        widen(QV_BF16, first, count, room);
+    else
+        widen(QV_F16, first, count, room);
+    return room;
+}
+
+/* Rounds a run's new values to a 16-bit parameter. */
+static void narrow(const qv_tensor_step *step, int64_t start, const run *r) {
+    const qv_dtype dtype = step->tensor->dtype;
+    const int64_t count = r->count;
+    const float *floats = r->param;
+    void *param = qv_element(step->tensor->param, dtype, start);
+    if (dtype == QV_F16) {
+        for (int64_t i = 0; i < count; i += QV_LANES)
+            vf_store_as(QV_F16, param, i, count - i, vf_load(floats + i));
+    } else if (step->options->stochastic_rounding) {
+        const uint32_t counter = qv_random_counter(step->random_key, start);
+        for (int64_t i = 0; i < count; i += QV_LANES)
+            vf_store_as(QV_BF16, param, i, count - i,
+                        vf_round_bf16_stochastic(vf_load(floats + i), counter + (uint32_t)i));
+    } else {
+        for (int64_t i = 0; i < count; i += QV_LANES)
+            vf_store_as(QV_BF16, param, i, count - i, vf_load(floats + i));
+    }
+}
+
+/* 8-bit state must be in the workspace already. */
+QV_INLINE run load_run(const qv_tensor_step *step, int64_t start, int64_t count,
+                       qv_step_workspace *workspace) {
     const qv_step_tensor *t = step->tensor;
     run r;
-    r.param = qv_element(t->param, t->dtype, start);
-    r.grad = qv_element(t->grad, t->dtype, start);
+    r.count = count;
+    r.param = as_floats(t->dtype, t->param, start, count, workspace->param);
+    r.grad = as_floats(t->dtype, t->grad, start, count, workspace->grad);
     r.toward_zero = workspace->toward_zero;
-    r.stochastic = step->options->stochastic_rounding;
-    r.random_counter = qv_random_counter(step->random_key, start);
     QV_EACH_MOMENT(moment) {
         if (!t->moments[moment]) {
             r.old_moments[moment] = r.new_moments[moment] = NULL;
@@ -70,22 +106,22 @@ QV_INLINE run run_at(const qv_tensor_step *step, int64_t start, qv_step_workspac
 }
 
 /* qv_step_scalar() up to the parameter's own step, for the vector at `i` with `left` elements. */
-QV_INLINE advanced advance(step_form form, const qv_step_coefficients *c, const run *r, int64_t i,
-                           int64_t left) {
-    qv_step_element old = {.param = vf_load_as(form.dtype, r->param, i, left)};
+QV_INLINE advanced advance(qv_optimizer_method method, const qv_step_coefficients *c, const run *r,
+                           int64_t i, int64_t left) {
+    qv_step_element old = {.param = vf_load_as(QV_F32, r->param, i, left)};
     QV_EACH_MOMENT(moment) {
-        if (has_moment(form.method, r, moment))
+        if (has_moment(method, r, moment))
             *moment_of(&old, moment) = vf_load_as(QV_F32, r->old_moments[moment], i, left);
     }
-    if (form.method == QV_OPTIMIZER_ADAGRAD)
+    if (method == QV_OPTIMIZER_ADAGRAD)
         old.second += vf_keep(vi_first_lanes(left), vf_splat(c->initial_second));
 
-    const vf stored = vf_load_as(form.dtype, r->grad, i, left);
+    const vf stored = vf_load_as(QV_F32, r->grad, i, left);
     const vf unscaled = c->unscale * stored, g = qv_step_gradient(c, unscaled, old.param);
     advanced a = {.element = old, .skipped = vf_square_overflows(unscaled, g)};
     if (c->skip_zeros) a.skipped |= stored == 0.0f;
     if (left < QV_LANES) a.skipped |= ~vi_first_lanes(left);
-    a.update = qv_step_advance(form.method, c, g, &a.element);
+    a.update = qv_step_advance(method, c, g, &a.element);
     a.toward_zero = vf_abs(g) <= QV_STOPPED_GRADIENT * vf_abs(a.element.first);
     a.any_skipped = vi_any(a.skipped);
     if (__builtin_expect(a.any_skipped, 0)) {
@@ -99,77 +135,65 @@ QV_INLINE advanced advance(step_form form, const qv_step_coefficients *c, const 
     return a;
 }
 
-QV_INLINE void store_param(qv_dtype dtype, const run *r, int64_t i, int64_t left, vf param) {
-    if (dtype == QV_BF16 && r->stochastic) {
-        const vi bits = vi_round_bf16_stochastic(param, r->random_counter + (uint32_t)i);
-        if (left >= QV_LANES) {
-            vi_store_16(qv_element(r->param, QV_BF16, i), bits);
-            return;
-        }
-        param = (vf)((vu)bits << 16);
-    }
-    vf_store_as(dtype, r->param, i, left, param);
-}
-
-QV_INLINE void update_vector(step_form form, const qv_step_coefficients *c, const run *r, int64_t i,
-                             int64_t left, qv_block_summary *summary) {
-    advanced a = advance(form, c, r, i, left);
+QV_INLINE void update_vector(qv_optimizer_method method, const qv_step_coefficients *c,
+                             const run *r, int64_t i, int64_t left, qv_block_summary *summary) {
+    advanced a = advance(method, c, r, i, left);
     QV_EACH_MOMENT(moment) {
-        if (!has_moment(form.method, r, moment)) continue;
+        if (!has_moment(method, r, moment)) continue;
         const vf value = *moment_of(&a.element, moment);
         vf_store_as(QV_F32, r->new_moments[moment], i, left, value);
         summary->highest[moment] = vf_max(summary->highest[moment], value);
         if (moment != QV_MOMENT_SECOND)
             summary->lowest[moment] = vf_min(summary->lowest[moment], value);
     }
-    if (qv_step_rounds_toward_zero(form.method)) {
+    if (qv_step_rounds_toward_zero(method)) {
         vi_store(r->toward_zero + i, a.toward_zero);
         summary->toward_zero |= a.toward_zero;
     }
     vf param = qv_step_descend(c, a.element.param, a.update);
     if (__builtin_expect(a.any_skipped, 0)) param = vf_select(a.skipped, a.element.param, param);
-    store_param(form.dtype, r, i, left, param);
+    vf_store_as(QV_F32, r->param, i, left, param);
 }
 
-/* Steps the whole vectors among `count` elements from `start`. */
-QV_INLINE void update_vectors(step_form form, const qv_tensor_step *step, int64_t start,
-                              int64_t count, qv_step_workspace *workspace,
-                              qv_block_summary *summary) {
-    const qv_step_coefficients c = step->coefficients;
-    const run r = run_at(step, start, workspace);
+QV_INLINE void update_whole_vectors(qv_optimizer_method method, qv_step_coefficients c, run r,
+                                    qv_block_summary *summary) {
     qv_block_summary in_registers;
     in_registers.toward_zero = vi_splat(0);
     QV_EACH_MOMENT(moment) in_registers.lowest[moment] = in_registers.highest[moment] = vf_splat(0);
-    for (int64_t i = 0; i + QV_LANES <= count; i += QV_LANES)
-        update_vector(form, &c, &r, i, QV_LANES, &in_registers);
+    for (int64_t i = 0; i + QV_LANES <= r.count; i += QV_LANES)
+        update_vector(method, &c, &r, i, QV_LANES, &in_registers);
     *summary = in_registers;
 }
 
 static __attribute__((noinline)) void update_run(const qv_tensor_step *step, int64_t start,
                                                  int64_t count, qv_step_workspace *workspace,
                                                  qv_block_summary *summary) {
-    const step_form form = {step->options->method, step->tensor->dtype};
-#define UPDATE_AS(method, dtype)                                                                   \
-    update_vectors((step_form){method, dtype}, step, start, count, workspace, summary)
-    if (form.method == QV_OPTIMIZER_ADAM && form.dtype == QV_F32)
-        UPDATE_AS(QV_OPTIMIZER_ADAM, QV_F32);
-    else if (form.method == QV_OPTIMIZER_ADAM && form.dtype == QV_BF16)
-        UPDATE_AS(QV_OPTIMIZER_ADAM, QV_BF16);
-    else if (form.method == QV_OPTIMIZER_LAMB && form.dtype == QV_F32)
-        UPDATE_AS(QV_OPTIMIZER_LAMB, QV_F32);
-    else
-        UPDATE_AS(form.method, form.dtype);
-#undef UPDATE_AS
+    const run r = load_run(step, start, count, workspace);
+    const qv_optimizer_method method = step->options->method;
+    switch (method) { /* each gets a loop of its own */
+#define UPDATE_BY(constant)                                                                        \
+    case constant:                                                                                 \
+        update_whole_vectors(constant, step->coefficients, r, summary);                            \
+        break
+        UPDATE_BY(QV_OPTIMIZER_ADAM);
+        UPDATE_BY(QV_OPTIMIZER_LAMB);
+        UPDATE_BY(QV_OPTIMIZER_LARS);
+        UPDATE_BY(QV_OPTIMIZER_LION);
+        UPDATE_BY(QV_OPTIMIZER_SGD);
+        UPDATE_BY(QV_OPTIMIZER_RMSPROP);
+        UPDATE_BY(QV_OPTIMIZER_ADAGRAD);
+        UPDATE_BY(QV_OPTIMIZER_ADEMAMIX);
+#undef UPDATE_BY
+    }
     const int64_t left = count % QV_LANES;
-    if (!left) return;
-    const run r = run_at(step, start, workspace);
-    update_vector(form, &step->coefficients, &r, count - left, left, summary);
+    if (left) update_vector(method, &step->coefficients, &r, count - left, left, summary);
+    if (step->tensor->dtype != QV_F32) narrow(step, start, &r);
 }
 
 static void update(const qv_tensor_step *step, int64_t begin, int64_t end,
                    qv_step_workspace *workspace) {
     const bool quantized = step->tensor->quantized;
-    const int64_t length = quantized ? step->options->block_size : QV_MAX_BLOCK_SIZE;
+    const int64_t length = quantized ? step->options->block_size : FLOAT_RUN_LENGTH;
     for (int64_t start = begin; start < end; start += length) {
         const int64_t count = qv_min(length, end - start);
         /* Storing a block loads the next, if that is a whole one. */
@@ -208,31 +232,28 @@ static void measure_gradient(const qv_tensor_step *step, int64_t begin, int64_t 
 }
 
 /* Sums the squares of LAMB's update over a run. */
-QV_INLINE float measure_run(qv_dtype dtype, const qv_step_coefficients *c, const run *r,
-                            int64_t count) {
-    const step_form form = {QV_OPTIMIZER_LAMB, dtype};
+static float measure_run(qv_step_coefficients c, run r) {
     vf squares = {0};
     int64_t i = 0;
-    for (; i + QV_LANES <= count; i += QV_LANES) {
-        const vf update = advance(form, c, r, i, QV_LANES).update;
+    for (; i + QV_LANES <= r.count; i += QV_LANES) {
+        const vf update = advance(QV_OPTIMIZER_LAMB, &c, &r, i, QV_LANES).update;
         squares = vf_fma(update, update, squares);
     }
-    const vf last = i < count ? advance(form, c, r, i, count - i).update : vf_splat(0);
+    const vf last =
+        i < r.count ? advance(QV_OPTIMIZER_LAMB, &c, &r, i, r.count - i).update : vf_splat(0);
     return vf_sum_lanes(vf_fma(last, last, squares));
 }
 
 static void measure_trust(const qv_tensor_step *step, int64_t begin, int64_t end,
                           qv_step_workspace *workspace, qv_step_sums *sums) {
     const qv_step_tensor *t = step->tensor;
-    const qv_step_coefficients c = step->coefficients;
     const int64_t length = qv_min(step->options->block_size, PARTIAL_SUM_LENGTH);
     double update_squares = 0;
     for (int64_t start = begin; step->options->method == QV_OPTIMIZER_LAMB && start < end;
          start += length) {
         const int64_t count = qv_min(length, end - start);
         if (t->quantized) qv_load_block(step, start, count, workspace);
-        const run r = run_at(step, start, workspace);
-        update_squares += measure_run(t->dtype, &c, &r, count);
+        update_squares += measure_run(step->coefficients, load_run(step, start, count, workspace));
     }
     sums->update = update_squares;
     sums->param = sum_squares(t->dtype, t->param, begin, end, 1.0f, NULL);

@@ -21,11 +21,12 @@ typedef struct qv_step_sums {
     bool overflow; /* a stored gradient is NaN or Inf */
 } qv_step_sums;
 
-/* One block's moments as floats. The gaps keep the rows, which are walked together, out of each
+/* One block as floats. The gaps keep the rows, which are walked together, out of each
  * other's cache sets. */
 typedef struct qv_step_workspace {
     float decoded[QV_MOMENT_COUNT][QV_MAX_BLOCK_SIZE + 128];
     float advanced[QV_MOMENT_COUNT][QV_MAX_BLOCK_SIZE + 128];
+    float param[QV_MAX_BLOCK_SIZE + 128], grad[QV_MAX_BLOCK_SIZE + 128];
     int32_t toward_zero[QV_MAX_BLOCK_SIZE]; /* a mask */
 } qv_step_workspace;
 

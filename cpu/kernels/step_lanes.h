@@ -32,11 +32,11 @@ QV_INLINE vi vf_square_overflows(vf a, vf b) {
 }
 
 /* qv_round_bf16_stochastic() for counters that go up from `counter`. */
-QV_INLINE vi vi_round_bf16_stochastic(vf v, uint32_t counter) {
+QV_INLINE vf vf_round_bf16_stochastic(vf v, uint32_t counter) {
     vu noise = counter + (vu)vi_lane_numbers();
     noise = (noise ^ (noise >> 16)) * QV_RANDOM_FACTOR_1;
     noise = (noise ^ (noise >> 13)) * QV_RANDOM_FACTOR_2;
-    return vi_select(v != v, (vi)v | 0x400000, (vi)((vu)v + (noise >> 16))) >> 16;
+    return vf_select(v != v, v, (vf)(((vu)v + (noise >> 16)) & 0xffff0000u));
 }
 
 #endif
