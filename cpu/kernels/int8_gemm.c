@@ -139,7 +139,7 @@ const qv_gemm_kernels QV_TIERED(qv_int8_gemm) = {
     .tile_columns = TILE_COLUMNS,
     .block_columns = BLOCK_COLUMNS,
     .direct_rows = DIRECT,
-    .float_rows = QV_LANES == 1 ? INT32_MAX : QV_LANES >= 8,
+    .float_depth = QV_LANES >= 8 ? 1024 : 0,
     .pack_left = pack_left,
     .pack_right = pack_right,
     .multiply_tile = multiply_tile,

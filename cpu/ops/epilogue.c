@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "kernels/activation.h"
-#include "ops/prefetch.h"
 
 typedef struct layer_target {
     const qv_cpu_kernels *kernels;

@@ -13,8 +13,9 @@ enum { FEWEST_INT8_OUTPUTS = 32 };
 
 static bool quantizes_activations(const qv_call *call, const qv_int8_linear_args *args) {
     if (args->mode != QV_INT8_AUTO) return args->mode == QV_INT8_LLM_INT8;
-    return args->layer.m > qv_kernels(call)->int8_gemm->float_rows &&
-           args->layer.n >= FEWEST_INT8_OUTPUTS;
+    const qv_int8_layer *layer = &args->layer;
+    if (layer->m == 1 && layer->k <= qv_kernels(call)->int8_gemm->float_depth) return false;
+    return layer->n >= FEWEST_INT8_OUTPUTS;
 }
 
 static qv_int8_quantize_args quantized_in_scratch(qv_call *call, qv_dtype dtype, const void *x,

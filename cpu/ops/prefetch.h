@@ -5,8 +5,6 @@
 #include "kernels/gemm.h"
 #include "runtime/sizes.h"
 
-enum { QV_CACHE_LINE = 64 };
-
 /* Equally long runs of bytes. */
 typedef struct qv_upcoming {
     const char *run;

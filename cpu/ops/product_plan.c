@@ -6,8 +6,9 @@ enum {
     MAX_BLOCK_ROWS = 512,
     MAX_SHARED_BYTES = 16 << 20,
     /* A direct task's weights stay in the L2 cache, from which the outlier term picks. */
-    DIRECT_BLOCK_BYTES = 128 << 10,
-    LINE_WORDS = 16,
+    DIRECT_BLOCK_BYTES = 256 << 10,
+    LINE_WORDS = QV_CACHE_LINE / 4,
+    MAX_DIRECT_COLUMNS = 1024,
     SPAN_DEPTH = 65536,
     WORDS_PER_COST = 8 /* multiplied in the time that a simple loop takes for one value */
 };
@@ -48,7 +49,8 @@ static void plan_blocks(qv_product_plan *plan, const qv_product *product, int64_
     if (plan->direct) {
         const int64_t line_bytes =
             product->main.depth * qv_element_bytes(product->main.right.dtype);
-        const int64_t cached = qv_min(DIRECT_BLOCK_BYTES / qv_max(line_bytes, 1), 256);
+        const int64_t cached =
+            qv_min(DIRECT_BLOCK_BYTES / qv_max(line_bytes, 1), MAX_DIRECT_COLUMNS);
         plan->block_rows = product->m;
         plan->block_columns = even_part(product->n, qv_max(cached, 16), threads, 16);
         return;

@@ -1,7 +1,6 @@
 #include "runtime/pool.h"
 
 #include <pthread.h>
-#include <sched.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -19,10 +18,12 @@ static struct {
 
     atomic_int seats; /* worker numbers on offer, taken from the top; negative: quit */
     atomic_int finished;
-    atomic_int sleepers;
+    atomic_int sleepers, sleeping_owners;
     pthread_mutex_t lock;
-    pthread_cond_t offer;
-} pool = {.lock = PTHREAD_MUTEX_INITIALIZER, .offer = PTHREAD_COND_INITIALIZER};
+    pthread_cond_t offer, finish;
+} pool = {.lock = PTHREAD_MUTEX_INITIALIZER,
+          .offer = PTHREAD_COND_INITIALIZER,
+          .finish = PTHREAD_COND_INITIALIZER};
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -38,28 +39,39 @@ static int64_t nanoseconds(void) {
     return (int64_t)now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-static void await_offer(void) {
+/* Spins and then sleeps while `value` is `unchanged`. Yielding instead would starve the thread on a
+ * busy machine. Whoever changes the value must then signal `changed` if there are sleepers. */
+static void await_change(atomic_int *value, int unchanged, pthread_cond_t *changed,
+                         atomic_int *sleepers) {
     const int64_t deadline = nanoseconds() + SPIN_NANOSECONDS;
     do {
         for (int spin = 0; spin < SPINS_PER_CHECK; spin++) {
-            if (atomic_load_explicit(&pool.seats, memory_order_relaxed) != 0) return;
+            if (*value != unchanged) return;
             relax();
         }
     } while (nanoseconds() < deadline);
     (void)pthread_mutex_lock(&pool.lock);
-    pool.sleepers++;
-    while (pool.seats == 0) (void)pthread_cond_wait(&pool.offer, &pool.lock);
-    pool.sleepers--;
+    (*sleepers)++;
+    while (*value == unchanged) (void)pthread_cond_wait(changed, &pool.lock);
+    (*sleepers)--;
+    (void)pthread_mutex_unlock(&pool.lock);
+}
+
+static void report_finished(void) {
+    pool.finished++;
+    if (pool.sleeping_owners == 0) return;
+    (void)pthread_mutex_lock(&pool.lock);
+    (void)pthread_cond_signal(&pool.finish);
     (void)pthread_mutex_unlock(&pool.lock);
 }
 
 static void *serve(void *unused) {
     for (int seat; (seat = pool.seats) >= 0;) {
         if (seat == 0) {
-            await_offer();
+            await_change(&pool.seats, 0, &pool.offer, &pool.sleepers);
         } else if (atomic_compare_exchange_weak(&pool.seats, &seat, seat - 1)) {
             pool.work(pool.job, seat);
-            pool.finished++;
+            report_finished();
         }
     }
     return unused;
@@ -79,7 +91,8 @@ static void offer_seats(int seats, int threads_wanted) {
 
 /* A child has none of its parent's threads, whatever they held. */
 static void forget_threads(void) {
-    pool.started = pool.seats = pool.sleepers = 0;
+    pool.started = pool.seats = pool.sleepers = pool.sleeping_owners = 0;
+    pool.finish = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     pool.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     pool.offer = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     pool.owned = false;
@@ -123,9 +136,7 @@ void qv_pool_run(int32_t workers, void (*work)(void *job, int32_t worker), void 
     work(job, 0);
     /* Seats still free are withdrawn, so a thread that the system hasn't run delays nobody. */
     const int taken = seats - atomic_exchange(&pool.seats, 0);
-    for (unsigned spin = 1; pool.finished < taken; spin++) {
-        relax();
-        if (spin % SPINS_PER_CHECK == 0) (void)sched_yield();
-    }
+    for (int finished; (finished = pool.finished) < taken;)
+        await_change(&pool.finished, finished, &pool.finish, &pool.sleeping_owners);
     pool.owned = false;
 }

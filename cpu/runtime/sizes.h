@@ -4,6 +4,8 @@
 
 #include "quaver/tensor.h"
 
+enum { QV_CACHE_LINE = 64 };
+
 static inline int64_t qv_min(int64_t a, int64_t b) {
     return a < b ? a : b;
 }

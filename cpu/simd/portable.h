@@ -5,8 +5,10 @@
 #include <math.h>
 
 #define QV_EACH_LANE(type, expression)                                                             \
-    type result = {0};                                                                             \
-    for (int lane = 0; lane < QV_LANES; lane++) result[lane] = (expression);                       \
+    type result;                                                                                   \
+    __typeof__(result[0]) lanes[QV_LANES];                                                         \
+    for (int lane = 0; lane < QV_LANES; lane++) lanes[lane] = (expression);                        \
+    memcpy(&result, lanes, sizeof result);                                                         \
     return result
 
 /* a b + c, in one rounding where the instruction set can. */

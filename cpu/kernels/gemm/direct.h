@@ -10,11 +10,13 @@ enum { BLOCK_VALUES = QV_BLOCK_WORDS * WORD_VALUES };
     QV_UNROLL for (int64_t column = 0; column < QV_DIRECT_COLUMNS; column++)                       \
         QV_UNROLL for (int64_t row = 0; row < rows; row++)
 
+/* A group takes one line from each quarter of the block, and the next group the lines after those:
+ * memory serves four long streams much faster than one, or than many short ones. */
 typedef struct direct_group {
     qv_operand lines[QV_DIRECT_COLUMNS];
     int64_t depth;
-    /* The next group is asked for in one sweep, at a pace that ends when this group does. */
-    int64_t ahead, pace;
+    int64_t spacing;     /* in columns */
+    int64_t ahead, pace; /* in bytes: what each stream asks for next, and how fast that moves on */
 } direct_group;
 
 QV_INLINE void add_dots(sum_vector dots[][QV_DIRECT_COLUMNS], int rows, const int32_t *words,
@@ -32,7 +34,6 @@ QV_INLINE void add_dots(sum_vector dots[][QV_DIRECT_COLUMNS], int rows, const in
 
 QV_INLINE void direct_tile(qv_packed_rows left, int rows, direct_group *group, qv_dtype dtype,
                            qv_sums sums) {
-    const int64_t step_bytes = QV_DIRECT_COLUMNS * VECTOR_VALUES * qv_element_bytes(dtype);
     sum_scalar totals[DIRECT_TILE_ROWS][QV_DIRECT_COLUMNS] = {0};
     for (int64_t at = 0; at < group->depth;) {
         sum_vector dots[DIRECT_TILE_ROWS][QV_DIRECT_COLUMNS];
@@ -42,10 +43,12 @@ QV_INLINE void direct_tile(qv_packed_rows left, int rows, direct_group *group, q
             const int64_t end = qv_min(at + BLOCK_VALUES, group->depth);
             const int32_t *words = left.words;
             for (; at + VECTOR_VALUES <= end; at += VECTOR_VALUES, words += QV_LANES) {
-                QV_UNROLL
-                for (int64_t line = 0; line < step_bytes; line += 64)
-                    qv_prefetch(group->lines[0].data, group->ahead + line);
-                group->ahead += group->pace;
+                if (at * qv_element_bytes(dtype) % QV_CACHE_LINE == 0) {
+                    QV_UNROLL
+                    for (int i = 0; i < QV_DIRECT_COLUMNS; i++)
+                        qv_prefetch(group->lines[i].data, group->ahead);
+                    group->ahead += group->pace;
+                }
                 add_dots(dots, rows, words, group, dtype, at, VECTOR_VALUES);
             }
             if (at < end) add_dots(dots, rows, words, group, dtype, at, end - at);
@@ -56,20 +59,27 @@ QV_INLINE void direct_tile(qv_packed_rows left, int rows, direct_group *group, q
         }
         EACH_DOT(row, column) totals[row][column] += sum_lanes(dots[row][column]) + offsets[row];
     }
-    for (int row = 0; row < rows; row++)
-        memcpy(sums.words + row * sums.stride, totals[row], sizeof totals[row]);
+    EACH_DOT(row, column) {
+        memcpy(sums.words + row * sums.stride + column * group->spacing, &totals[row][column],
+               sizeof(sum_scalar));
+    }
 }
 
 QV_INLINE void multiply_direct_as(qv_packed_rows left, const qv_operand *right, qv_dtype dtype,
                                   qv_block block, qv_sums sums) {
-    const int64_t group_bytes = QV_DIRECT_COLUMNS * qv_element_bytes(dtype);
-    const int64_t pace = group_bytes * VECTOR_VALUES / qv_divide_up(left.rows, DIRECT_TILE_ROWS);
-    for (int64_t column = 0; column < block.lines; column += QV_DIRECT_COLUMNS) {
+    enum { PREFETCH_BYTES = 512 };
+    const int64_t passes = qv_divide_up(left.rows, DIRECT_TILE_ROWS);
+    const int64_t spacing = qv_divide_up(block.lines, QV_DIRECT_COLUMNS);
+    /* Several passes over a group leave time to fetch all of the next one. */
+    const int64_t ahead =
+        passes > 1 ? right->line_stride * qv_element_bytes(dtype) : PREFETCH_BYTES;
+    const int64_t pace = qv_divide_up(QV_CACHE_LINE, passes);
+    for (int64_t column = 0; column < spacing; column++) {
         direct_group group = {
-            .depth = block.depth, .ahead = group_bytes * right->line_stride, .pace = pace};
+            .depth = block.depth, .spacing = spacing, .ahead = ahead, .pace = pace};
         QV_UNROLL
         for (int i = 0; i < QV_DIRECT_COLUMNS; i++) {
-            const int64_t line = block.line + qv_min(column + i, block.lines - 1);
+            const int64_t line = block.line + qv_min(column + i * spacing, block.lines - 1);
             group.lines[i].data =
                 qv_element(right->data, dtype, line * right->line_stride + block.start);
         }
