@@ -20,7 +20,7 @@ static array *with_special_rows(array *x) {
     set(x, 5 * k - 1, NAN);
     set(x, 5 * k + 1, -INFINITY);
     set(x, 6 * k + 2, 6);
-    for (int64_t c = 0; c < k; c++) set(x, 7 * k + c, (double)(c % 254 - 126.5) / 32);
+    for (int64_t c = 0; c < k; c++) set(x, 7 * k + c, ((double)(c % 254) - 126.5) / 32);
     set(x, 7 * k, 127.0 / 32); /* so the rest of the row are ties */
     return x;
 }

@@ -54,9 +54,10 @@ static void check_extraction(const array *a, array *tiled, const qv_layout_optio
     }
     array *extracted = zeros(a->dtype, SHAPE(a->rows, count));
     const matrix wanted = new_matrix(a->rows, count);
-    for (int64_t i = 0; i < extracted->count; i++) {
-        const int64_t c = (int64_t)get(indices, i % count);
-        if (c >= 0 && c < a->columns) wanted.at[i] = get(a, i / count * a->columns + c);
+    for (int64_t j = 0; j < count; j++) {
+        const int64_t c = (int64_t)get(indices, j);
+        for (int64_t r = 0; r < a->rows && c >= 0 && c < a->columns; r++)
+            wanted.at[r * count + j] = get(a, r * a->columns + c);
     }
     RUN(qv_extract_columns(context, in(tiled), in(indices), options, out(extracted)));
     expect_equal("extracted", extracted, wanted);

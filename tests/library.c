@@ -15,6 +15,7 @@ TEST_ON(ON_ONE_TARGET, statuses_and_the_version_have_names) {
     CHECK(!strcmp(qv_version(), QV_VERSION));
 }
 
+/* NOLINTNEXTLINE(misc-no-recursion): structs nest */
 static void check_struct(const qv_struct_info *type) {
     static const size_t widths[] = {
         sizeof(bool), 4, 8, 8, 4, 8, sizeof(int), sizeof(void *), sizeof(void *), sizeof(void *)};
@@ -121,7 +122,8 @@ static void check_symbol(const char *name, bool exported) {
                                             "puts",  "perror", "stdout", "stderr"};
     if (exported) { /* Names with a leading underscore are the toolchain's. */
         EXPECT(!*name || *name == '_' || !strncmp(name, "qv_", 3), "%s is exported", name);
-        EXPECT(strncmp(name, "qv_cpu_", 7) || !strcmp(name, "qv_cpu_tier"), "%s is exported", name);
+        EXPECT(strncmp(name, "qv_cpu_", 7) != 0 || !strcmp(name, "qv_cpu_tier"), "%s is exported",
+               name);
     }
     for (size_t i = 0; i < COUNT(forbidden); i++)
         EXPECT(strcmp(name, forbidden[i]) != 0, "the library uses %s", name);

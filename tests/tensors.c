@@ -40,7 +40,8 @@ TEST(a_new_tensor_is_packed_zeros_on_the_contexts_device) {
             MUST(qv_tensor_create(context, QV_F16, shapes[i].rank, shapes[i].sizes, &tensor));
             const qv_tensor_info info = describe(keep_tensor(tensor));
             CHECK(info.dtype == QV_F16 && info.rank == shapes[i].rank && !info.read_only);
-            CHECK(info.device.kind == target.options.device.kind && info.shape && info.strides);
+            CHECK(info.device.kind == target.options.device.kind);
+            if (!info.shape || !info.strides) abandon_test("the shape or the strides are NULL");
             CHECK(!memcmp(info.shape, shapes[i].sizes, (size_t)info.rank * sizeof(int64_t)));
             if (i == 2) CHECK(!memcmp(info.strides, SIZES(15, 5, 1), 3 * sizeof(int64_t)));
             expect_same("the values", read_all(tensor, shapes[i]), zeros(QV_F16, shapes[i]));

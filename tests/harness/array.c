@@ -110,7 +110,9 @@ array *zeros(qv_dtype dtype, shape sizes) {
 }
 
 array *filled(qv_dtype dtype, shape sizes, double value) {
-    return repeated(from_doubles(dtype, SCALAR, &value), sizes);
+    array *one = zeros(dtype, SCALAR);
+    set(one, 0, value);
+    return repeated(one, sizes);
 }
 
 array *from_doubles(qv_dtype dtype, shape sizes, const double *values) {

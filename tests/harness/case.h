@@ -22,7 +22,7 @@
 void *defer(void (*release)(void *object), void *object);
 
 /* These last as long as the innermost case. */
-void *allocate_zeroed(int64_t count, size_t item_bytes);
+__attribute__((returns_nonnull)) void *allocate_zeroed(int64_t count, size_t item_bytes);
 qv_tensor *keep_tensor(qv_tensor *tensor);
 qv_int8_weight *keep_weight(qv_int8_weight *weight);
 

@@ -56,6 +56,12 @@ static bool expect_none(const char *what, const array *result, const mismatches 
         (long long)(found->first % result->columns), get(result, found->first), found->wanted);
 }
 
+static bool same_rows(const array *a, int64_t one, int64_t other) {
+    const size_t bytes = a->bytes / (size_t)a->rows;
+    const char *data = a->data;
+    return memcmp(data + (size_t)one * bytes, data + (size_t)other * bytes, bytes) == 0;
+}
+
 /* Compares every element with the interval [low, high] of its place in the reference, and gives
  * the relative Frobenius error over the finite ones. */
 static double scan(const array *result, matrix wanted, const double *low, const double *high,
@@ -66,14 +72,12 @@ static double scan(const array *result, matrix wanted, const double *low, const 
         abandon_test("a reference doesn't fit its result");
     double error = 0, norm = 0;
     double *row = allocate_zeroed(result->columns, sizeof *row);
-    const size_t row_bytes = result->bytes / (size_t)result->rows;
     for (int64_t first = 0; first < wanted.rows; first++) {
         const int64_t start = first * wanted.columns, end = start + wanted.columns;
-        const char *passed = NULL; /* a row that equals it needs no second look */
+        int64_t passed = -1; /* a row that equals it needs no second look */
         double row_error = 0, row_norm = 0;
         for (int64_t r = first; r < result->rows; r += wanted.rows) {
-            const char *bytes = (const char *)result->data + (size_t)r * row_bytes;
-            if (!passed || memcmp(bytes, passed, row_bytes) != 0) {
+            if (passed < 0 || !same_rows(result, r, passed)) {
                 const int64_t before = found->count;
                 row_error = row_norm = 0;
                 get_many(result, r * result->columns, result->columns, row);
@@ -86,7 +90,7 @@ static double scan(const array *result, matrix wanted, const double *low, const 
                     row_error += (value - exact) * (value - exact);
                     row_norm += exact * exact;
                 }
-                passed = found->count == before ? bytes : NULL;
+                passed = found->count == before ? r : -1;
             }
             error += row_error;
             norm += row_norm;

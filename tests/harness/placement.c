@@ -141,7 +141,8 @@ static void move_elements(const array *a, transfer direction) {
     const int64_t run = step == 1 ? a->columns : 1;
     for (int64_t r = 0; r < a->rows && a->count; r++) {
         int64_t offset = 0, rest = r;
-        for (int32_t axis = last - 1; axis >= 0; axis--) {
+        for (int32_t axis = (int32_t)COUNT(s->strides) - 1; axis >= 0; axis--) {
+            if (axis >= last) continue;
             offset += rest % a->shape.sizes[axis] * s->strides[axis];
             rest /= a->shape.sizes[axis];
         }
@@ -233,12 +234,15 @@ static bool is_name_part(char letter) {
 }
 
 static bool mentions(const char *message, const char *words) {
-    const size_t length = strcspn(words, "|");
-    for (const char *at = message; *at; at++)
-        if (!strncmp(at, words, length) && (at == message || !is_name_part(at[-1])) &&
-            !is_name_part(at[length]))
-            return true;
-    return words[length] && mentions(message, words + length + 1);
+    while (*words) {
+        const size_t length = strcspn(words, "|");
+        for (const char *at = message; *at; at++)
+            if (!strncmp(at, words, length) && (at == message || !is_name_part(at[-1])) &&
+                !is_name_part(at[length]))
+                return true;
+        words += length + (words[length] == '|');
+    }
+    return false;
 }
 
 bool finish_refusal(qv_status status, qv_status wanted, const char *argument, const char *call) {

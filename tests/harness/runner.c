@@ -119,7 +119,7 @@ static void run_body(void **state) {
 static void report_interruption(void) {
     char line[512];
     report("FAIL", "[%s] interrupted", case_label());
-    rewind(transcript);
+    if (fseek(transcript, 0, SEEK_SET) != 0) return;
     while (fgets(line, sizeof line, transcript))
         if (line[0] == '#') (void)fputs(line, console);
 }
@@ -144,8 +144,7 @@ static void run_on_target(test_entry *test) {
     }
     const struct CMUnitTest group[] = {{.name = test->name, .test_func = run_body}};
     const double start = seconds();
-    rewind(transcript);
-    if (ftruncate(fileno(transcript), 0) != 0) abort();
+    if (fseek(transcript, 0, SEEK_SET) != 0 || ftruncate(STDOUT_FILENO, 0) != 0) abort();
     finished = skipped = false;
     const bool failed = cmocka_run_group_tests_name(test->suite, group, NULL, NULL) != 0;
     (void)fflush(stdout);
@@ -240,7 +239,8 @@ int main(int count, char **words) {
             if (selected(&tests[i])) printf("%s.%s\n", tests[i].suite, tests[i].name);
         return 0;
     }
-    console = fdopen(dup(STDOUT_FILENO), "w");
+    const int real_stdout = dup(STDOUT_FILENO);
+    console = real_stdout < 0 ? NULL : fdopen(real_stdout, "w");
     transcript = tmpfile();
     if (!console || !transcript || dup2(fileno(transcript), STDOUT_FILENO) < 0) {
         perror("quaver_tests: can't redirect cmocka's output to a temporary file");
