@@ -30,11 +30,6 @@ QV_INLINE float sum_lanes(vf sums) {
     return vf_sum_lanes(sums);
 }
 
-QV_INLINE float direct_offset(const int32_t *row) {
-    (void)row;
-    return 0.0f;
-}
-
 QV_INLINE vf splat_word(const int32_t *word) {
     float value;
     memcpy(&value, word, sizeof value);
@@ -112,10 +107,10 @@ static void pack_right(const qv_operand *right, qv_block block, int32_t *packed)
 
 static void multiply_direct(qv_packed_rows left, const qv_operand *right, qv_block block,
                             qv_sums sums) {
-    if (right->dtype == QV_F32) multiply_direct_as(left, right, QV_F32, block, sums);
-    if (right->dtype == QV_F16) multiply_direct_as(left, right, QV_F16, block, sums);
-    if (right->dtype == QV_BF16) multiply_direct_as(left, right, QV_BF16, block, sums);
-    if (right->dtype == QV_I8) multiply_direct_as(left, right, QV_I8, block, sums);
+    if (right->dtype == QV_F32) multiply_direct_as(left, right, QV_F32, block, false, sums);
+    if (right->dtype == QV_F16) multiply_direct_as(left, right, QV_F16, block, false, sums);
+    if (right->dtype == QV_BF16) multiply_direct_as(left, right, QV_BF16, block, false, sums);
+    if (right->dtype == QV_I8) multiply_direct_as(left, right, QV_I8, block, false, sums);
 }
 
 const qv_gemm_kernels QV_TIERED(qv_float_gemm) = {

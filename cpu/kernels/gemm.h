@@ -2,15 +2,21 @@
  *
  * Operands are packed into 4-byte words: one f32, two int16 or four int8 that are neighbours along
  * the depth. Sums are f32 or int32. One packed block is at most QV_BLOCK_WORDS deep:
- * - left: a row every QV_LEFT_STRIDE words, whose word QV_BLOCK_WORDS is the kernel's own;
- * - right: panels [words + 1][tile_columns], whose last row is the kernel's own.
+ * - left: a row every QV_LEFT_STRIDE words, with two offsets that an int8 kernel adds to its sums;
+ * - right: panels [words + 1][tile_columns], where the last row may hold such offsets.
  */
 #ifndef QV_CPU_KERNELS_GEMM_H
 #define QV_CPU_KERNELS_GEMM_H
 
 #include "runtime/sizes.h"
 
-enum { QV_BLOCK_WORDS = 256, QV_LEFT_STRIDE = QV_BLOCK_WORDS + 16, QV_DIRECT_COLUMNS = 4 };
+enum {
+    QV_BLOCK_WORDS = 256,
+    QV_TILE_OFFSET = QV_BLOCK_WORDS,
+    QV_DIRECT_OFFSET = QV_BLOCK_WORDS + 1,
+    QV_LEFT_STRIDE = QV_BLOCK_WORDS + 16,
+    QV_DIRECT_COLUMNS = 4
+};
 
 /* From one right panel to the next; 16 words are the widest vector. */
 static inline int64_t qv_panel_words(int64_t depth, int64_t word_values, int64_t tile_columns) {
@@ -54,7 +60,8 @@ typedef struct qv_gemm_kernels {
     void (*pack_left)(const qv_operand *left, qv_block block, int32_t *packed);
     void (*pack_right)(const qv_operand *right, qv_block block, int32_t *packed);
     void (*multiply_tile)(const int32_t *left, const int32_t *panel, int64_t depth, qv_sums sums);
-    /* Overwrites `sums`, reading the right operand in place; that needs depth_stride 1. */
+    /* Overwrites `sums`, reading the right operand in place; that needs depth_stride 1.
+     * `left` is followed by a row of zeros, and `sums` by a spare row. */
     void (*multiply_direct)(qv_packed_rows left, const qv_operand *right, qv_block block,
                             qv_sums sums);
     /* Optional: around a thread's calls of multiply_tile. */

@@ -24,7 +24,13 @@ enum { TILE_ROWS = 6, TILE_VECTORS = 2, BLOCK_COLUMNS = 192, DIRECT_TILE_ROWS = 
 #elif QV_LANES == 16 || defined(QV_SIMD_NEON)
 enum { TILE_ROWS = 6, TILE_VECTORS = 2, BLOCK_COLUMNS = 256, DIRECT_TILE_ROWS = 4, DIRECT = 16 };
 #elif QV_LANES > 1
-enum { TILE_ROWS = 4, TILE_VECTORS = 2, BLOCK_COLUMNS = 192, DIRECT_TILE_ROWS = 2, DIRECT = 16 };
+enum {
+    TILE_ROWS = 4,
+    TILE_VECTORS = 2,
+    BLOCK_COLUMNS = 192,
+    DIRECT_TILE_ROWS = QV_LANES == 8 ? 3 : 2,
+    DIRECT = 32
+};
 #else
 enum { TILE_ROWS = 1, TILE_VECTORS = 8, BLOCK_COLUMNS = 128, DIRECT_TILE_ROWS = 1, DIRECT = 4 };
 #endif
@@ -55,10 +61,6 @@ QV_INLINE vu splat_word(const int32_t *word) {
     return (vu)vi_splat(*word);
 }
 
-QV_INLINE uint32_t direct_offset(const int32_t *row) {
-    return DIRECT_FLIP != 0 ? (uint32_t)row[QV_BLOCK_WORDS] : 0;
-}
-
 QV_INLINE vi load_along(const qv_operand *operand, qv_dtype dtype, int64_t line, int64_t start,
                         int64_t depth) {
     const void *codes = qv_element(operand->data, dtype, line * operand->line_stride + start);
@@ -84,7 +86,6 @@ QV_INLINE vi load_across(const qv_operand *operand, qv_dtype dtype, int64_t line
 
 #include "kernels/gemm/pack.h"
 
-#include "kernels/gemm/direct.h"
 #include "kernels/gemm/tile.h"
 
 /* Each defines multiply_tile. */
@@ -95,27 +96,25 @@ QV_INLINE vi load_across(const qv_operand *operand, qv_dtype dtype, int64_t line
 #elif defined(DOT_QUADS) || QV_LANES == 1
 #include "kernels/gemm/tile_dot.h"
 #else
-#include "kernels/gemm/tile_winograd.h"
+#include "kernels/gemm/winograd.h"
 #endif
 
-/* What flipping the right operand's bits adds to a row's sums, negated. */
-QV_INLINE int32_t flip_offset(const int32_t *row, int64_t words) {
+#include "kernels/gemm/direct.h"
+
+#ifndef WINOGRAD
+/* Takes back what flipping the right operand's bits adds to the row's sums. */
+QV_INLINE void finish_row(int32_t *row, int64_t depth) {
     vu excess = {0};
-    for (int64_t word = 0; word < words; word += QV_LANES)
+    for (int64_t word = 0; DIRECT_FLIP != 0 && word < packed_words(depth); word += QV_LANES)
         excess = multiply_add(excess, (vu)vi_load(row + word), (vu)vi_splat(DIRECT_FLIP));
-    return -vi_sum_lanes((vi)excess);
+    row[QV_TILE_OFFSET] = row[QV_DIRECT_OFFSET] = -vi_sum_lanes((vi)excess);
 }
+#endif
 
 static void pack_left(const qv_operand *left, qv_block block, int32_t *packed) {
     pack_left_as(left, QV_I8, block, packed);
-    for (int64_t row = 0; row < block.lines; row++, packed += QV_LEFT_STRIDE) {
-        const int64_t words = packed_words(block.depth);
-#ifdef WINOGRAD
-        packed[QV_BLOCK_WORDS] = row_offset(packed, words);
-#else
-        packed[QV_BLOCK_WORDS] = flip_offset(packed, words);
-#endif
-    }
+    for (int64_t row = 0; row < block.lines; row++)
+        finish_row(packed + row * QV_LEFT_STRIDE, block.depth);
 }
 
 static void pack_right(const qv_operand *right, qv_block block, int32_t *packed) {
@@ -130,7 +129,22 @@ static void pack_right(const qv_operand *right, qv_block block, int32_t *packed)
 
 static void multiply_direct(qv_packed_rows left, const qv_operand *right, qv_block block,
                             qv_sums sums) {
-    multiply_direct_as(left, right, QV_I8, block, sums);
+#ifdef WINOGRAD
+    const bool winograd = left.rows >= FEWEST_WINOGRAD_ROWS;
+#else
+    const bool winograd = false;
+#endif
+    /* The row of zeros then sums the weights' own term, which every other row has to lose. */
+    const int64_t rows = left.rows;
+    left.rows += winograd;
+    multiply_direct_as(left, right, QV_I8, block, winograd, sums);
+    for (int64_t column = 0; winograd && column < block.lines; column += QV_LANES) {
+        const vu excess = (vu)vi_load(sums.words + rows * sums.stride + column);
+        for (int64_t row = 0; row < rows; row++) {
+            int32_t *words = sums.words + row * sums.stride + column;
+            vi_store(words, (vi)((vu)vi_load(words) - excess));
+        }
+    }
 }
 
 const qv_gemm_kernels QV_TIERED(qv_int8_gemm) = {

@@ -45,7 +45,7 @@ static void pack_shared_left(const void *job, int32_t worker, int64_t begin, int
     const qv_term *term = &part->product->main;
     const int64_t blocks = qv_divide_up(term->depth, qv_block_depth(gemm));
     const int64_t padding =
-        part->plan->direct ? 0 : qv_round_up(part->rows, gemm->tile_rows) - part->rows;
+        part->plan->direct ? 1 : qv_round_up(part->rows, gemm->tile_rows) - part->rows;
     (void)worker;
     for (int64_t item = begin; item < end; item++) {
         const int64_t first = item / blocks * PACKED_ROWS_AT_ONCE;

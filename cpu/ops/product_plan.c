@@ -34,9 +34,13 @@ static int64_t plan_shared_left(qv_product_plan *plan, const qv_product *product
     const int64_t blocks = qv_divide_up(product->main.depth, qv_block_depth(gemm));
     const int64_t row_words = qv_max(blocks, 1) * QV_LEFT_STRIDE;
     const int64_t affordable_rows = qv_min(spare / 2, MAX_SHARED_BYTES) / (4 * row_words);
-    plan->direct = product->m <= qv_min(gemm->direct_rows, affordable_rows) &&
+    plan->direct = product->m <= qv_min(gemm->direct_rows, affordable_rows - 1) &&
                    right->depth_stride == 1 && !right->depth_scales;
-    const int64_t multiple = plan->direct ? 1 : gemm->tile_rows;
+    if (plan->direct) {
+        plan->chunk_rows = product->m + 1;
+        return plan->chunk_rows * row_words;
+    }
+    const int64_t multiple = gemm->tile_rows;
     const int64_t most_rows = affordable_rows / multiple * multiple;
     const bool shared = most_rows >= qv_min(product->m, MAX_BLOCK_ROWS / 4);
     plan->chunk_rows = even_part(product->m, shared ? most_rows : product->m, 1, multiple);
@@ -51,7 +55,7 @@ static void plan_blocks(qv_product_plan *plan, const qv_product *product, int64_
             product->main.depth * qv_element_bytes(product->main.right.dtype);
         const int64_t cached =
             qv_min(DIRECT_BLOCK_BYTES / qv_max(line_bytes, 1), MAX_DIRECT_COLUMNS);
-        plan->block_rows = product->m;
+        plan->block_rows = plan->chunk_rows;
         plan->block_columns = even_part(product->n, qv_max(cached, 16), threads, 16);
         return;
     }

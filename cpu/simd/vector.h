@@ -70,11 +70,17 @@ QV_INLINE void qv_prefetch(const void *base, int64_t bytes) {
     __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)bytes));
 }
 
-/* Stops GCC from moving an accumulator from one register to another inside a loop. */
+/* For loops that fill the registers. The first stops GCC from moving an accumulator about; the
+ * second has it load again what it would otherwise keep by spilling an accumulator. */
 #if defined(QV_SIMD_AVX2) || defined(QV_SIMD_AVX512)
 #define QV_KEEP_IN_REGISTER(vector) __asm__("" : "+v"(vector))
 #else
 #define QV_KEEP_IN_REGISTER(vector) (void)0
+#endif
+#ifdef QV_SIMD_AVX2
+#define QV_RELOAD_THROUGH(pointer) __asm__ volatile("" : "+r"(pointer))
+#else
+#define QV_RELOAD_THROUGH(pointer) (void)0
 #endif
 
 /* 0, 1, 2, ... */

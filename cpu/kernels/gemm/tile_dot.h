@@ -5,7 +5,8 @@
 static void multiply_tile(const int32_t *left, const int32_t *right, int64_t depth, qv_sums sums) {
     tile_sums tile;
     clear_tile(tile, sums);
-    EACH_TILE_VECTOR(row, vector) tile[row][vector] += direct_offset(left + row * QV_LEFT_STRIDE);
+    EACH_TILE_VECTOR(row, vector)
+    tile[row][vector] += splat_word(left + row * QV_LEFT_STRIDE + QV_TILE_OFFSET);
     add_outer_products(tile, left, right, qv_divide_up(depth, WORD_VALUES));
     store_tile(tile, sums);
 }
