@@ -159,8 +159,7 @@ static qv_status write_through(qv_operation *op) {
     return QV_OK;
 }
 
-static qv_status run_pass(qv_operation *op, bool sizing, const void *scratch) {
-    op->call.sizing = sizing;
+static qv_status run_pass(qv_operation *op, const void *scratch) {
     op->call.scratch = (uintptr_t)scratch;
     op->call.scratch_used = op->scratch_held = 0;
     if (op->needs_staging) QV_TRY(stage(op));
@@ -171,19 +170,21 @@ static qv_status run_pass(qv_operation *op, bool sizing, const void *scratch) {
 static qv_status run_both_passes(void *job) {
     qv_operation *op = job;
     qv_context *context = op->context;
-    QV_TRY(run_pass(op, true, no_elements));
+    op->call.sizing = true;
+    QV_TRY(run_pass(op, no_elements));
+    op->call.sizing = false;
     const size_t bytes = op->call.scratch_peak;
-    if (bytes == 0) return run_pass(op, false, no_elements);
+    if (bytes == 0) return run_pass(op, no_elements);
     if (bytes > PTRDIFF_MAX)
         return QV_FAIL(QV_ERROR_OVERFLOW,
                        "the op's scratch size overflows: its shapes are too large");
     if (!qv_on_gpu(op->device) && !context->allocator.allocate && bytes <= KEPT_SCRATCH_BYTES) {
         QV_TRY(qv_reserve(&context->scratch, bytes, 1));
-        return run_pass(op, false, context->scratch.data);
+        return run_pass(op, context->scratch.data);
     }
     qv_memory scratch;
     QV_TRY(qv_allocate(context, &op->call, op->device, bytes, false, &scratch));
-    const qv_status status = run_pass(op, false, scratch.data);
+    const qv_status status = run_pass(op, scratch.data);
     qv_release(&scratch);
     return status;
 }
