@@ -9,7 +9,9 @@ static qv_status unavailable(qv_call *call, cudaError_t error) {
     int driver = 0;
     (void)cudaGetLastError();
     (void)cudaDriverGetVersion(&driver);
-    if (driver == 0) return qv_call_fail(call, QV_ERROR_UNAVAILABLE, "no NVIDIA driver was found");
+    if (driver == 0)
+        return qv_call_fail(call, QV_ERROR_UNAVAILABLE,
+                            "CUDA needs an NVIDIA driver, and none was found");
     if (error == cudaErrorInsufficientDriver) {
         return qv_call_fail(call, QV_ERROR_UNAVAILABLE,
                             "the NVIDIA driver supports CUDA %d, and this build needs CUDA %d",

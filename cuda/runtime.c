@@ -37,14 +37,12 @@ static cudaError_t create_pool(int device, cudaMemPool_t *pool) {
     const struct cudaMemPoolProps properties = {.allocType = cudaMemAllocationTypePinned,
                                                 .location = {cudaMemLocationTypeDevice, device}};
     uint64_t threshold = POOL_KEEPS_BYTES;
-    /* The first allocation may come during a graph capture, which would forbid these calls. */
-    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    (void)cudaThreadExchangeStreamCaptureMode(&mode);
+    const enum cudaStreamCaptureMode mode = qv_swap_capture_mode(cudaStreamCaptureModeRelaxed);
     cudaError_t error = cudaMemPoolCreate(pool, &properties);
     if (error == cudaSuccess) {
         error = cudaMemPoolSetAttribute(*pool, cudaMemPoolAttrReleaseThreshold, &threshold);
     }
-    (void)cudaThreadExchangeStreamCaptureMode(&mode);
+    (void)qv_swap_capture_mode(mode);
     return error;
 }
 

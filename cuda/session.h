@@ -21,6 +21,12 @@ static inline qv_gpu qv_cuda_gpu(const qv_call *call) {
     return gpu;
 }
 
+/* One-time set-up may fall inside a graph capture, which forbids it unless the mode is relaxed. */
+static inline enum cudaStreamCaptureMode qv_swap_capture_mode(enum cudaStreamCaptureMode mode) {
+    (void)cudaThreadExchangeStreamCaptureMode(&mode);
+    return mode;
+}
+
 /* QV_OK, or a failure whose message starts with `action`. */
 qv_status qv_cuda_check(qv_call *call, cudaError_t error, const char *action);
 

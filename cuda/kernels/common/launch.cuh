@@ -9,6 +9,12 @@
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 
+#define QV_RETURN_ON_ERROR(...)                                                                    \
+    do {                                                                                           \
+        const cudaError_t launch_error = (__VA_ARGS__);                                            \
+        if (launch_error != cudaSuccess) return launch_error;                                      \
+    } while (0)
+
 struct Launch {
     dim3 grid;
     int threads;
@@ -22,9 +28,8 @@ template <class... Parameters, class... Arguments>
 cudaError_t launch(const qv_gpu *gpu, const Launch &shape, void (*kernel)(Parameters...),
                    const Arguments &...arguments) {
     if (shape.shared_bytes > 32 * 1024) { // the default limit is 48 KiB, static arrays included
-        const cudaError_t error = cudaFuncSetAttribute(
-            kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, int(shape.shared_bytes));
-        if (error != cudaSuccess) return error;
+        QV_RETURN_ON_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                                int(shape.shared_bytes)));
     }
     cudaLaunchAttribute attributes[2];
     cudaLaunchConfig_t config{shape.grid,  dim3(shape.threads), shape.shared_bytes,
@@ -54,6 +59,13 @@ __device__ __forceinline__ void let_next_kernel_start() {
 __device__ __forceinline__ void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// A hint, and so safe before that wait. The address and size are multiples of 16.
+__device__ __forceinline__ void prefetch_to_l2(const void *address, uint32_t bytes) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(bytes));
 #endif
 }
 

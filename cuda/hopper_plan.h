@@ -1,0 +1,17 @@
+/* When our Hopper kernels are used, and with which tiles. */
+#ifndef QV_CUDA_HOPPER_PLAN_H
+#define QV_CUDA_HOPPER_PLAN_H
+
+#include "kernels/dense.h"
+#include "kernels/int8.h"
+
+/* 16-bit outputs, 16-byte aligned rows, and sizes that fit the kernel's 32-bit coordinates. */
+bool qv_hopper_takes(const qv_gpu *gpu, const qv_scaled_product *product);
+
+qv_hopper_plan qv_plan_hopper_product(const qv_gpu *gpu, const qv_scaled_product *product);
+
+/* Whether fusing `activation` into an aligned 16-bit product beats cuBLASLt and a pass. */
+bool qv_plan_hopper_dense(const qv_gpu *gpu, const qv_gemm *gemm, qv_activation activation,
+                          qv_hopper_plan *plan);
+
+#endif

@@ -1,0 +1,198 @@
+// The LLM.int8() product on Hopper, in one kernel. A tile's int32 sums are scaled by row in their
+// registers, 16-bit instructions add the gathered outlier columns to them (codes are exact in f16
+// and bf16), and the weight scale, bias and activation come just before the only store.
+#include "kernels/hopper/handoff.cuh"
+#include "kernels/hopper/main_loop.cuh"
+#include "kernels/hopper/tensor_map.cuh"
+#include "kernels/hopper/tile_writer.cuh"
+#include "kernels/int8.h"
+
+namespace {
+
+static_assert(QV_PANEL_COLUMNS * 2 == ROW_BYTES && QV_PANEL_STEP * 2 == MMA_BYTES);
+
+struct Job {
+    CUtensorMap a, b, gathered_x, gathered_weight, y;
+    qv_scaled_product product;
+    Schedule schedule;
+    int prefetch_blocks;
+};
+
+template <class T, int TILE_M, int TILE_N, int STAGES>
+struct Block {
+    using Loop = MainLoop<TILE_M, TILE_N, STAGES>;
+    using Sums = float[TILE_N / 2];
+    static constexpr int CONSUMER_WARPS = Loop::CONSUMER_WARPS;
+    // The widest tile needs the registers of a whole warp group's worth of helpers to be handed
+    // over.
+    static constexpr bool TRADES_REGISTERS = TILE_N == 256;
+    static constexpr int THREADS = (CONSUMER_WARPS + (TRADES_REGISTERS ? 4 : 2)) * WARP;
+
+    struct Shared {
+        typename Loop::Storage ring;
+        WarpSlots slots[CONSUMER_WARPS];
+        ColumnTerms<TILE_N> columns;
+        typename Loop::Barriers barriers;
+    };
+
+    const Job &job;
+    Shared &shared;
+    Loop loop;
+
+    DEVICE Block(const Job &job, Shared &shared)
+        : job(job), shared(shared), loop(shared.ring, shared.barriers, job.schedule) {}
+
+    DEVICE int depth_blocks() const { return int(ceil_div(job.product.k, ROW_BYTES)); }
+
+    DEVICE int outlier_count() const {
+        return job.product.outliers.x ? int(*job.product.outliers.count) : 0;
+    }
+
+    DEVICE int gathered(int outliers) const {
+        return min(outliers, int(job.product.outliers.capacity));
+    }
+
+    DEVICE void fetch_operands() {
+        const int share = job.schedule.rank_m() * (TILE_N / job.schedule.cluster_m);
+        const Tile first = job.schedule.tile_of(job.schedule.first_patch());
+        prefetch_tensor_map(job.a);
+        for (int i = 0; i < job.prefetch_blocks; i++)
+            tma_prefetch(job.b, i * ROW_BYTES, first.left + share);
+        wait_for_previous_kernel();
+        const int outliers = outlier_count();
+        job.schedule.for_each_tile([&](Tile tile, uint32_t) {
+            loop.fill(job.a, tile.top, 0, job.b, tile.left, 0, ROW_BYTES, depth_blocks());
+            loop.fill(job.gathered_x, tile.top, int(job.product.m), job.gathered_weight, tile.left,
+                      int(job.product.n), 0,
+                      (gathered(outliers) + QV_PANEL_COLUMNS - 1) / QV_PANEL_COLUMNS);
+        });
+    }
+
+    DEVICE void fetch_terms() const {
+        const qv_scaled_product &product = job.product;
+        wait_for_previous_kernel();
+        job.schedule.for_each_tile([&](Tile tile, uint32_t parity) {
+            shared.columns.fetch(threadIdx.x % WARP, WARP, product.b.scales, product.output,
+                                 tile.left, product.n, parity);
+        });
+    }
+
+    // Outlier columns beyond what the scratch could gather, straight from x and the weight: slow.
+    DEVICE void add_ungathered(Sums &sums, const int64_t (&rows)[2], int left, int first,
+                               int count) const {
+        const qv_scaled_product &product = job.product;
+#pragma unroll 1
+        for (int place = first; place < count; place++) {
+            const int64_t column = product.outliers.columns[place];
+            const T *x = static_cast<const T *>(product.outliers.x) + column;
+            const float inputs[2] = {to_float(x[rows[0] * product.k]),
+                                     to_float(x[rows[1] * product.k])};
+            int feature = left + threadIdx.x % 4 * 2;
+            asm volatile("" : "+r"(feature)); // or all the addresses are hoisted, and spill
+#pragma unroll
+            for (int i = 0; i < TILE_N / 4; i++) {
+                const int at = min(feature + i / 2 * 8 + i % 2, int(product.n) - 1);
+                const float code = product.b.codes[int64_t(at) * int(product.b.pitch) + column];
+#pragma unroll
+                for (int h = 0; h < 2; h++) sums[i / 2 * 4 + 2 * h + i % 2] += inputs[h] * code;
+            }
+        }
+    }
+
+    DEVICE void compute(int warp) {
+        const qv_scaled_product &product = job.product;
+        const int lane = threadIdx.x % WARP, group = warp / 4;
+        TileWriter<T, TILE_N> writer(shared.slots[warp], job.y, product.output, int(product.m),
+                                     int(product.n));
+        wait_for_previous_kernel();
+        const int outliers = __shfl_sync(ALL_LANES, outlier_count(), 0);
+        const int steps = (gathered(outliers) + QV_PANEL_STEP - 1) / QV_PANEL_STEP;
+        constexpr int PANEL_STEPS = QV_PANEL_COLUMNS / QV_PANEL_STEP;
+        job.schedule.for_each_tile([&](Tile tile, uint32_t parity) {
+            const int top = tile.top + warp * SLOT_ROWS;
+            const int64_t rows[2] = {min64(top + lane / 4, product.m - 1),
+                                     min64(top + lane / 4 + 8, product.m - 1)};
+            const float scales[2] = {product.a.scales[rows[0]], product.a.scales[rows[1]]};
+            int32_t exact[TILE_N / 2] = {};
+            loop.template multiply<int8_t>(exact, group, depth_blocks());
+            Sums sums;
+            const float row_steps[2] = {code_step(scales[0]), code_step(scales[1])};
+#pragma unroll
+            for (int i = 0; i < TILE_N / 2; i++) sums[i] = float(exact[i]) * row_steps[i / 2 % 2];
+
+            loop.template multiply<T>(sums, group, steps / PANEL_STEPS);
+            if (steps % PANEL_STEPS)
+                loop.template multiply_partly<T>(sums, group, steps % PANEL_STEPS);
+            add_ungathered(sums, rows, tile.left, gathered(outliers), outliers);
+
+            shared.columns.begin_reading(parity);
+            writer.write(top, tile.left, [&](int j, int h) {
+                return shared.columns.template apply<T>(sums, j, h);
+            });
+            shared.columns.end_reading();
+        });
+        writer.drain();
+    }
+
+    DEVICE void run() {
+        const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+        if (threadIdx.x == 0) {
+            loop.init();
+            shared.columns.init(1, CONSUMER_WARPS);
+            publish_barrier_init();
+        }
+        let_next_kernel_start();
+        cluster_sync();
+        if (warp < CONSUMER_WARPS) {
+            if constexpr (TRADES_REGISTERS) grow_registers<224>();
+            compute(warp);
+        } else {
+            if constexpr (TRADES_REGISTERS) shrink_registers<56>();
+            if (threadIdx.x == CONSUMER_WARPS * WARP) fetch_operands();
+            if (warp == CONSUMER_WARPS + 1) fetch_terms();
+        }
+    }
+};
+
+cudaError_t map_operands(Job &job, const qv_hopper_plan &plan) {
+    const qv_scaled_product &product = job.product;
+    const int a_rows = plan.tile_m / plan.cluster_n, b_rows = plan.tile_n / plan.cluster_m;
+    QV_RETURN_ON_ERROR(
+        map_matrix(&job.a, product.a.codes, product.m, product.k, product.a.pitch, a_rows));
+    QV_RETURN_ON_ERROR(
+        map_matrix(&job.b, product.b.codes, product.n, product.k, product.b.pitch, b_rows));
+    if (const int64_t panels = product.outliers.capacity / QV_PANEL_COLUMNS) {
+        QV_RETURN_ON_ERROR(map_matrix(&job.gathered_x, product.outliers.gathered_x,
+                                      panels * product.m, ROW_BYTES, ROW_BYTES, a_rows));
+        QV_RETURN_ON_ERROR(map_matrix(&job.gathered_weight, product.outliers.gathered_weight,
+                                      panels * product.n, ROW_BYTES, ROW_BYTES, b_rows));
+    }
+    if (!stores_by_tma(product.output, product.n, plan.tile_n)) return cudaSuccess;
+    return map_matrix(&job.y, product.output.y, product.m, 2 * product.n, 2 * product.n, SLOT_ROWS);
+}
+
+} // namespace
+
+QV_LAUNCHER qv_launch_hopper_product(const qv_gpu *gpu, const qv_scaled_product *product,
+                                     const qv_hopper_plan *plan) {
+    Job job{{},
+            {},
+            {},
+            {},
+            {},
+            *product,
+            Schedule(*plan, product->m, product->n),
+            plan->prefetch_blocks};
+    QV_RETURN_ON_ERROR(map_operands(job, *plan));
+    return with_16_bit_type(product->dtype, [&](auto type) {
+        using T = decltype(type);
+        const auto is = [&](int m, int n) { return plan->tile_m == m && plan->tile_n == n; };
+        if (is(128, 256)) return launch_blocks<Block<T, 128, 256, 4>>(gpu, job);
+        if (is(128, 128)) return launch_blocks<Block<T, 128, 128, 6>>(gpu, job);
+        if (is(128, 64)) return launch_blocks<Block<T, 128, 64, 7>>(gpu, job);
+        if (is(64, 128)) return launch_blocks<Block<T, 64, 128, 7>>(gpu, job);
+        if (is(64, 64)) return launch_blocks<Block<T, 64, 64, 10>>(gpu, job);
+        if (is(64, 32)) return launch_blocks<Block<T, 64, 32, 14>>(gpu, job);
+        return cudaErrorInvalidConfiguration;
+    });
+}

@@ -1,0 +1,15 @@
+/* How a Hopper GEMM is cut up. */
+#ifndef QV_CUDA_KERNELS_HOPPER_PLAN_H
+#define QV_CUDA_KERNELS_HOPPER_PLAN_H
+
+typedef struct qv_hopper_plan {
+    int tile_m, tile_n;
+    int cluster_m, cluster_n;
+    int prefetch_blocks; /* of the weight, fetched into L2 while earlier kernels still run */
+} qv_hopper_plan;
+
+/* The float layer has one tile shape. */
+#define QV_DENSE_TILE_M 128
+#define QV_DENSE_TILE_N 256
+
+#endif

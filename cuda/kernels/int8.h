@@ -1,0 +1,100 @@
+/* Launchers of the int8 layer's kernels. Their qv_layer_output has neither a mask nor SwiGLU. */
+#ifndef QV_CUDA_KERNELS_INT8_H
+#define QV_CUDA_KERNELS_INT8_H
+
+#include "kernels/gpu.h"
+#include "kernels/hopper/plan.h"
+
+/* Int8 rows, `pitch` bytes apart, with a scale each. */
+typedef struct qv_code_rows {
+    const int8_t *codes;
+    int64_t pitch;
+    const float *scales;
+} qv_code_rows;
+
+typedef struct qv_row_quantization {
+    qv_dtype dtype;
+    int64_t rows, columns;
+    const void *x;
+    const float *column_scales; /* optional: x is multiplied by these / 127 first */
+    float threshold;
+    uint32_t *outlier_bits; /* a bit a column; with a threshold only */
+    int8_t *codes;          /* outlier columns hold junk until gathered */
+    int64_t pitch;
+    float *scales; /* NULL, like the codes, to look for outliers only */
+} qv_row_quantization;
+
+QV_LAUNCHER qv_launch_quantize_rows(const qv_gpu *gpu, const qv_row_quantization *job);
+
+/* A gathered matrix is 16-bit, in panels [rows, QV_PANEL_COLUMNS] one after the other, and is
+ * padded with zeros to a multiple of QV_PANEL_STEP columns. */
+#define QV_PANEL_COLUMNS 64
+#define QV_PANEL_STEP 16
+
+/* The outlier columns of one call. Only the GPU knows how many there are. */
+typedef struct qv_outliers {
+    const void *x; /* [m, k]; NULL if outliers are off */
+    int64_t *count;
+    uint32_t *columns; /* ascending */
+    int64_t capacity;  /* how many of them the gathered matrices take, in whole panels; may be 0 */
+    void *gathered_x, *gathered_weight;
+} qv_outliers;
+
+/* Lists the columns that `rows` flagged, zeroes their codes, sets `flags` (optional, a byte a
+ * column) and gathers them from x and from weight_codes [n, k]. */
+QV_LAUNCHER qv_launch_gather_outliers(const qv_gpu *gpu, const qv_row_quantization *rows,
+                                      const qv_outliers *outliers, uint8_t *flags,
+                                      const int8_t *weight_codes, int64_t n);
+
+/* Overwrites grad_weight's outlier columns with the float product. */
+QV_LAUNCHER qv_launch_outlier_weight_gradient(const qv_gpu *gpu,
+                                              const qv_int8_backward_weight_args *args,
+                                              const qv_outliers *outliers);
+
+/* With a transposed_pitch, the codes are written as [columns, that pitch]. `largest` is scratch. */
+QV_LAUNCHER qv_launch_quantize_columns(const qv_gpu *gpu, const qv_int8_quantize_args *args,
+                                       int64_t transposed_pitch, uint32_t *largest);
+
+/* The rows of codes are `pitch` bytes apart. */
+QV_LAUNCHER qv_launch_dequantize_rows(const qv_gpu *gpu, const qv_int8_dequantize_rows_args *args,
+                                      int64_t pitch);
+
+/* output = (a b^T a.scales / 127 + x[:, outliers] b[:, outliers]^T) b.scales / 127, where b.scales
+ * may be NULL for no factor. */
+typedef struct qv_scaled_product {
+    qv_dtype dtype;
+    int64_t m, n, k;
+    qv_code_rows a, b;
+    qv_outliers outliers;
+    qv_layer_output output;
+} qv_scaled_product;
+
+/* Finishes it from a b^T, given as the sum of `parts` i32 matrices [m, pitch]. */
+QV_LAUNCHER qv_launch_scale_product(const qv_gpu *gpu, const qv_scaled_product *product,
+                                    const int32_t *sums, int64_t pitch, int64_t parts);
+
+/* The whole of it in one kernel: see hopper_plan.h for when and how. */
+QV_LAUNCHER qv_launch_hopper_product(const qv_gpu *gpu, const qv_scaled_product *product,
+                                     const qv_hopper_plan *plan);
+
+/* weight_only in one launch, on tensor cores: 16-bit x of at most this many rows (f16 only before
+ * capability 8.0), k a multiple of 16, x and the codes 16-byte aligned. */
+#define QV_SMALL_BATCH_ROWS 64
+QV_LAUNCHER qv_launch_small_batch(const qv_gpu *gpu, const qv_int8_linear_args *args);
+
+/* The same on Hopper, for more rows. */
+#define QV_HOPPER_BATCH_ROWS 128
+QV_LAUNCHER qv_launch_hopper_weight_only(const qv_gpu *gpu, const qv_int8_linear_args *args);
+
+/* The same for any dtype and alignment, without tensor cores. */
+#define QV_FEW_ROWS 8
+QV_LAUNCHER qv_launch_few_rows(const qv_gpu *gpu, const qv_int8_linear_args *args);
+
+/* Fills with NaN each row of z [m, n] whose row of x [m, k] holds a NaN or Inf. */
+QV_LAUNCHER qv_launch_spread_non_finite(const qv_gpu *gpu, const qv_int8_layer *layer,
+                                        const void *x, void *z);
+
+QV_LAUNCHER qv_launch_transform(const qv_gpu *gpu, const qv_int8_transform_args *args);
+QV_LAUNCHER qv_launch_extract_columns(const qv_gpu *gpu, const qv_extract_columns_args *args);
+
+#endif

@@ -1,0 +1,130 @@
+// From a bit a column to a list of outlier columns and their gathered values.
+#include "kernels/common/dtype.cuh"
+#include "kernels/common/launch.cuh"
+#include "kernels/int8.h"
+
+namespace {
+
+constexpr int THREADS = 256;
+constexpr int WINDOW = THREADS * 64; // columns listed at a time
+constexpr int DEPTH = 4;
+
+struct Gather {
+    qv_row_quantization rows;
+    qv_outliers outliers;
+    uint8_t *flags;
+    const int8_t *weight_codes;
+    int64_t n;
+    int block_rows; // of x and then the weight, taken as one matrix
+};
+
+// Lists the flagged columns of a window, as offsets from its start, and returns their number.
+__device__ int list_window(const qv_row_quantization &rows, int64_t start, uint16_t *list) {
+    __shared__ int warp_counts[THREADS / WARP];
+    const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    const int64_t first = start + threadIdx.x * 64;
+    uint64_t bits = first < rows.columns ? rows.outlier_bits[first / 32] : 0;
+    if (first + 32 < rows.columns) bits |= uint64_t(rows.outlier_bits[first / 32 + 1]) << 32;
+
+    int through_here = __popcll(bits);
+#pragma unroll
+    for (int distance = 1; distance < WARP; distance *= 2) {
+        const int lower = __shfl_up_sync(ALL_LANES, through_here, distance);
+        if (lane >= distance) through_here += lower;
+    }
+    __syncthreads(); // the last window's list may still be in use
+    if (lane == WARP - 1) warp_counts[warp] = through_here;
+    __syncthreads();
+    int position = through_here - __popcll(bits), count = 0;
+#pragma unroll
+    for (int other = 0; other < THREADS / WARP; other++) {
+        if (other < warp) position += warp_counts[other];
+        count += warp_counts[other];
+    }
+    for (; bits; bits &= bits - 1) list[position++] = uint16_t(threadIdx.x * 64 + __ffsll(bits) - 1);
+    __syncthreads();
+    return count;
+}
+
+// Takes this block's rows through `width` places from `listed` on: `count` columns, then padding.
+template <class T>
+__device__ void gather_window(const Gather &job, int64_t start, const uint16_t *list, int count,
+                              int64_t listed, unsigned width) {
+    const int64_t m = job.rows.rows, k = job.rows.columns;
+    const int64_t top = int64_t(blockIdx.x) * job.block_rows;
+    const unsigned items = unsigned(min64(job.block_rows, m + job.n - top)) * width;
+    for (unsigned first = threadIdx.x; first < items; first += THREADS * DEPTH) {
+        T value[DEPTH] = {};
+        int code[DEPTH] = {};
+#pragma unroll
+        for (int d = 0; d < DEPTH; d++) {
+            const unsigned item = first + d * THREADS, place = item % width;
+            if (item >= items || place >= count || listed + place >= job.outliers.capacity) continue;
+            const int64_t row = top + item / width, column = start + list[place];
+            if (row < m) {
+                value[d] = static_cast<const T *>(job.rows.x)[row * k + column];
+            } else {
+                code[d] = job.weight_codes[(row - m) * k + column];
+            }
+        }
+#pragma unroll
+        for (int d = 0; d < DEPTH; d++) {
+            const unsigned item = first + d * THREADS, place = item % width;
+            if (item >= items) continue;
+            const int64_t row = top + item / width, at = listed + place;
+            if (row < m && place < count && job.rows.codes) {
+                job.rows.codes[row * job.rows.pitch + start + list[place]] = 0;
+            }
+            if (at >= job.outliers.capacity) continue;
+            const int64_t panel = at / QV_PANEL_COLUMNS;
+            T *matrix = static_cast<T *>(row < m ? job.outliers.gathered_x : job.outliers.gathered_weight);
+            const int64_t line = row < m ? panel * m + row : panel * job.n + row - m;
+            matrix[line * QV_PANEL_COLUMNS + at % QV_PANEL_COLUMNS] =
+                row < m ? value[d] : from_float<T>(float(code[d]));
+        }
+    }
+}
+
+// Every block makes the list for itself: that is quicker than another launch.
+template <class T>
+__global__ void __launch_bounds__(THREADS) gather_outliers(const __grid_constant__ Gather job) {
+    extern __shared__ uint16_t list[];
+    const int64_t k = job.rows.columns;
+    let_next_kernel_start();
+    wait_for_previous_kernel();
+    int64_t listed = 0;
+    for (int64_t start = 0; start < k; start += WINDOW) {
+        const int count = list_window(job.rows, start, list);
+        const int64_t end = listed + count;
+        const bool last = start + WINDOW >= k;
+        gather_window<T>(job, start, list, count, listed,
+                         unsigned((last ? round_up(end, QV_PANEL_STEP) : end) - listed));
+        for (int i = threadIdx.x; blockIdx.x == 0 && i < count; i += THREADS) {
+            job.outliers.columns[listed + i] = uint32_t(start + list[i]);
+        }
+        listed = end;
+    }
+    if (grid_thread() == 0) *job.outliers.count = listed;
+    for (int64_t column = grid_thread(); job.flags && column < k; column += grid_threads()) {
+        job.flags[column] = job.rows.outlier_bits[column / 32] >> column % 32 & 1;
+    }
+}
+
+} // namespace
+
+QV_LAUNCHER qv_launch_gather_outliers(const qv_gpu *gpu, const qv_row_quantization *rows,
+                                      const qv_outliers *outliers, uint8_t *flags,
+                                      const int8_t *weight_codes, int64_t n) {
+    if (outliers->capacity == 0) n = 0;
+    const int64_t lines = rows->codes ? max64(rows->rows + n, 1) : 1;
+    // At the least, one round of loads when there are few outliers; at the most, 32-bit item numbers.
+    const int64_t block_rows =
+        min64(max64(ceil_div(lines, 4 * gpu->sm_count), THREADS / QV_PANEL_STEP), 1 << 16);
+    const Gather job{*rows, *outliers, flags, weight_codes, n, int(block_rows)};
+    const Launch shape{dim3(ceil_div(lines, block_rows)), THREADS,
+                       size_t(min64(rows->columns, WINDOW)) * sizeof(uint16_t), true};
+    // Without a capacity nothing is read from x, so any dtype will do.
+    return with_16_bit_type(rows->dtype, [&](auto type) {
+        return launch(gpu, shape, gather_outliers<decltype(type)>, job);
+    });
+}

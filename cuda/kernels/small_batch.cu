@@ -1,0 +1,179 @@
+// weight_only for small batches, at the speed that the weights can be read.
+//
+// The weights go from memory straight into registers and are the MMA's wide (16-row) operand; x is
+// its narrow one. A lane takes 16 neighbouring codes of a row, which isn't the MMA's order of k,
+// but any order does as long as x follows it. A block's warps share out k and add up at the end.
+#include "kernels/common/epilogue.cuh"
+#include "kernels/common/launch.cuh"
+#include "kernels/common/widen.cuh"
+#include "kernels/int8.h"
+#include "lab.h"
+
+namespace {
+
+constexpr int MAX_WARPS = 16;
+constexpr int STEP = 64; // columns that one load of a warp covers
+
+template <class T>
+__device__ __forceinline__ void mma(float (&c)[4], WidenedCodes upper, WidenedCodes lower,
+                                    uint32_t x_low, uint32_t x_high) {
+#define SUMS "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+#if __CUDA_ARCH__ >= 800
+#define MMA(type)                                                                                  \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                             \
+        "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                    \
+        : SUMS                                                                                     \
+        : "r"(upper.low), "r"(lower.low), "r"(upper.high), "r"(lower.high), "r"(x_low),            \
+          "r"(x_high))
+    if constexpr (std::is_same_v<T, f16>) {
+        MMA("f16");
+    } else {
+        MMA("bf16");
+    }
+#else
+#define MMA(half, x)                                                                               \
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%6}, "          \
+        "{%0,%1,%2,%3};"                                                                           \
+        : SUMS                                                                                     \
+        : "r"(upper.half), "r"(lower.half), "r"(x))
+    MMA(low, x_low);
+    MMA(high, x_high);
+#endif
+}
+
+using Codes = Pack<uint32_t, 4>;
+
+// Past L1, which is left to x.
+__device__ __forceinline__ Codes stream_codes(const int8_t *address, bool wanted) {
+    Codes codes{};
+    if (wanted) {
+        asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4];"
+                     : "=r"(codes.values[0]), "=r"(codes.values[1]), "=r"(codes.values[2]),
+                       "=r"(codes.values[3])
+                     : "l"(address));
+    }
+    return codes;
+}
+
+// A block takes 16 WEIGHT_TILES features against 8 X_TILES rows; a warp, STEPS steps at a time.
+template <class T, int X_TILES, int WEIGHT_TILES, int STEPS>
+__global__ void __launch_bounds__(X_TILES > 2 ? 8 * WARP : MAX_WARPS * WARP)
+    small_batch(const __grid_constant__ qv_int8_linear_args args, int prefetch_bytes) {
+    constexpr int FEATURES = 16 * WEIGHT_TILES, PITCH = FEATURES + 4, ROWS = 8 * X_TILES;
+    extern __shared__ float of_warp[]; // [warps][ROWS][PITCH]
+    const qv_int8_layer &layer = args.layer;
+    const int warp = threadIdx.x / WARP, warps = blockDim.x / WARP;
+    const int line = threadIdx.x % WARP / 4, quarter = threadIdx.x % 4;
+    const int64_t first_feature = int64_t(blockIdx.x) * FEATURES;
+    const int k = int(layer.k), stride = warps * STEPS * STEP;
+
+    const int8_t *rows[2 * WEIGHT_TILES];
+#pragma unroll
+    for (int r = 0; r < 2 * WEIGHT_TILES; r++) {
+        rows[r] = layer.codes + min64(first_feature + 8 * r + line, layer.n - 1) * k;
+    }
+    const T *x = static_cast<const T *>(args.x) + int64_t(line) * k;
+    float sums[X_TILES][WEIGHT_TILES][4] = {};
+    Codes codes[STEPS][2 * WEIGHT_TILES];
+    const auto fetch = [&](int step, int at) {
+#pragma unroll
+        for (int r = 0; r < 2 * WEIGHT_TILES; r++)
+            codes[step][r] = stream_codes(rows[r] + at, at < k);
+    };
+
+    let_next_kernel_start();
+    if (prefetch_bytes > 0 && threadIdx.x < min64(FEATURES, layer.n - first_feature)) {
+        prefetch_to_l2(layer.codes + (first_feature + threadIdx.x) * k, prefetch_bytes);
+    }
+    wait_for_previous_kernel();
+
+    // A warp's steps come in pairs, so that it asks for whole 128-byte lines.
+    const auto column_of = [&](int step) {
+        return (step / 2 * warps + warp) * 2 * STEP + step % 2 * STEP + quarter * 16;
+    };
+#pragma unroll
+    for (int s = 0; s < STEPS; s++) fetch(s, column_of(s));
+    const int64_t feature = min64(first_feature + threadIdx.x % FEATURES, layer.n - 1);
+    const float scale = layer.scales[feature], bias = bias_of(args.output, feature);
+
+    for (int start = 0; start < k; start += stride) {
+#pragma unroll
+        for (int pair = 0; pair < STEPS; pair += 2) {
+            Pack<uint32_t, 8> inputs[2][X_TILES];
+#pragma unroll
+            for (int i = 0; i < 2 * X_TILES; i++) {
+                const int at = start + column_of(pair + i / X_TILES), tile = i % X_TILES;
+                inputs[i / X_TILES][tile] = load_pack<uint32_t, 8>(
+                    reinterpret_cast<const uint32_t *>(x + int64_t(8 * tile) * k + at),
+                    at < k && 8 * tile + line < layer.m, true);
+            }
+#pragma unroll
+            for (int s = 0; s < 2; s++) {
+#pragma unroll
+                for (int i = 0; i < 4 * WEIGHT_TILES; i++) {
+                    const int word = i / WEIGHT_TILES, w = i % WEIGHT_TILES;
+                    const WidenedCodes upper = widen_codes<T>(codes[pair + s][2 * w].values[word]);
+                    const WidenedCodes lower =
+                        widen_codes<T>(codes[pair + s][2 * w + 1].values[word]);
+#pragma unroll
+                    for (int t = 0; t < X_TILES; t++) {
+                        mma<T>(sums[t][w], upper, lower, inputs[s][t].values[2 * word],
+                               inputs[s][t].values[2 * word + 1]);
+                    }
+                }
+            }
+            fetch(pair, start + stride + column_of(pair));
+            fetch(pair + 1, start + stride + column_of(pair + 1));
+        }
+    }
+
+#pragma unroll
+    for (int i = 0; i < X_TILES * WEIGHT_TILES * 4; i++) {
+        const int t = i / 4 / WEIGHT_TILES, w = i / 4 % WEIGHT_TILES, c = i % 4;
+        of_warp[(warp * ROWS + 8 * t + 2 * quarter + c % 2) * PITCH + 16 * w + 8 * (c / 2) + line] =
+            sums[t][w][c];
+    }
+    __syncthreads();
+    if (first_feature + threadIdx.x % FEATURES >= layer.n) return;
+    for (int row = threadIdx.x / FEATURES; row < layer.m; row += blockDim.x / FEATURES) {
+        float sum = 0.0f;
+        for (int other = 0; other < warps; other++)
+            sum += of_warp[(other * ROWS + row) * PITCH + threadIdx.x % FEATURES];
+        store_output<T>(args.output, row * layer.n + feature,
+                        weight_only_z(sum, code_step(scale), bias));
+    }
+}
+
+template <class T, int X_TILES, int WEIGHT_TILES, int STEPS>
+cudaError_t launch_tiles(const qv_gpu *gpu, const qv_int8_linear_args &args) {
+    constexpr int FEATURES = 16 * WEIGHT_TILES;
+    constexpr size_t WARP_BYTES = 8 * X_TILES * (FEATURES + 4) * sizeof(float);
+    const qv_int8_layer &layer = args.layer;
+    const int64_t blocks = ceil_div(layer.n, FEATURES);
+    // As many warps as let all blocks run at once, and as k has work for.
+    int warps = X_TILES > 2 ? 8 : MAX_WARPS;
+    const int64_t resident_warps = int64_t(gpu->sm_count) * warps;
+    while (warps > 2 && (blocks * warps > resident_warps || warps * STEP >= layer.k)) warps /= 2;
+    if (gpu->arch < 80 && warps * WARP_BYTES > 64 * 1024) warps /= 2;
+    warps = lab("WARPS", warps);
+    const int64_t prefetch_bytes =
+        min64(layer.k, (int64_t(lab("PF", 8)) << 20) / layer.n / 128 * 128);
+    return launch(gpu, {dim3(blocks), warps * WARP, warps * WARP_BYTES, lab("PDL", 1) != 0},
+                  small_batch<T, X_TILES, WEIGHT_TILES, STEPS>, args, int(prefetch_bytes));
+}
+
+} // namespace
+
+QV_LAUNCHER qv_launch_small_batch(const qv_gpu *gpu, const qv_int8_linear_args *args) {
+    return with_16_bit_type(args->layer.dtype, [&](auto type) {
+        using T = decltype(type);
+        const int64_t m = args->layer.m;
+        if (m <= 8 && lab("V", 0) == 1) return launch_tiles<T, 1, 2, 4>(gpu, *args);
+        if (m <= 8 && lab("V", 0) == 2) return launch_tiles<T, 1, 1, 8>(gpu, *args);
+        if (m <= 8) return launch_tiles<T, 1, 1, 4>(gpu, *args);
+        if (m <= 16 && lab("V", 0) == 1) return launch_tiles<T, 2, 2, 2>(gpu, *args);
+        if (m <= 16) return launch_tiles<T, 2, 2, 4>(gpu, *args);
+        if (m <= 32) return launch_tiles<T, 4, 2, 4>(gpu, *args);
+        return launch_tiles<T, 8, 2, 2>(gpu, *args);
+    });
+}
