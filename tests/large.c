@@ -41,6 +41,7 @@ static void check_long_batch(int64_t k, int64_t n) {
     }
     /* The transposed layer's gradient has the same sizes. */
     array *codes = transposed(layer.codes), *scales = random_scales(k);
+    layer.options = qv_int8_defaults();
     EACH_BACKWARD(layer.options) {
         qv_tensor *grad_x = new_tensor(QV_BF16, SHAPE(LONG, n));
         RUN(qv_int8_linear_backward_input(context, x, borrow_weight(codes, scales), &layer.options,
