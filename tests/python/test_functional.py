@@ -5,6 +5,8 @@ import inspect
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import quaver
 import quaver.torch as qt
@@ -162,9 +164,15 @@ def test_embedding_and_loss(device):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("kind", [qt.Int8Linear, qt.FusedDense])
-def test_jit_trace_is_refused_rather_than_wrong(kind):
-    with pytest.raises(errors.ArgumentError, match="jit"), torch.no_grad():
-        torch.jit.trace(kind(8, 8), torch.randn(2, 8))
+@torch.no_grad()
+def test_recorders_are_refused_rather_than_wrong(kind):
+    layer, x = kind(8, 8), torch.randn(2, 8)
+    with pytest.raises(errors.ArgumentError, match="jit"):
+        torch.jit.trace(layer, x)
+    with pytest.raises(errors.ArgumentError, match="make_fx"):
+        make_fx(layer)(x)
+    with pytest.raises(errors.ArgumentError, match="forward-mode"), forward_ad.dual_level():
+        layer(forward_ad.make_dual(x, x))
 
 
 def test_compiled_model_gives_eager_results(device):

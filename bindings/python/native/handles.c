@@ -129,7 +129,7 @@ static PyObject *tensor_create(PyObject *Py_UNUSED(module), PyObject *args) {
     qv_dtype dtype;
     PyObject *sizes;
     int64_t shape[QV_MAX_RANK];
-    int32_t rank;
+    int32_t rank = 0;
     if (!PyArg_ParseTuple(args, "O&(ii)iO!", as_context, &locked, &device.kind, &device.index,
                           &dtype, &PyTuple_Type, &sizes) ||
         !read_dimensions(sizes, shape, &rank)) {

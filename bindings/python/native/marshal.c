@@ -179,6 +179,7 @@ static bool read_number(const qv_field_info *field, PyObject *value, void *place
            raise_error(QV_ERROR_ARGUMENT, "%s is %R; it must be %s", field->name, value, wanted);
 }
 
+/* NOLINTBEGIN(misc-no-recursion): only as deep as the table nests its structs */
 static bool read_options(frame *call, const qv_struct_info *type, PyObject *dict, void **options);
 
 static bool read_field(frame *call, const qv_field_info *field, PyObject *value, char *item) {
@@ -237,6 +238,7 @@ static bool read_options(frame *call, const qv_struct_info *type, PyObject *dict
     type->fill_defaults(item);
     return read_fields(call, type, dict, false, item);
 }
+/* NOLINTEND(misc-no-recursion) */
 
 static Py_ssize_t count_rows(PyObject *table) {
     PyObject *value;

@@ -15,6 +15,7 @@
 /* Unless it says otherwise, a function that returns false or NULL has set a Python exception. */
 
 /* module.c */
+PyMODINIT_FUNC PyInit__native(void);
 PyObject *raise_error(qv_status status, const char *format, ...);
 PyObject *raise_status(qv_status status); /* with the library's message, unless one is pending */
 

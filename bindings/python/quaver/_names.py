@@ -27,7 +27,7 @@ def choice_index(name: str, value: object, choices: Sequence[object]) -> int:
 
 def dtype_index(dtype: object, name: str = "dtype") -> int:
     """The qv_dtype of a name, or of a NumPy or torch dtype."""
-    spelling = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+    spelling = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
     if spelling not in DTYPES:
         raise DTypeError(f"{name} is {spelling}; Quaver takes {', '.join(DTYPES)}")
     return DTYPES.index(spelling)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 from torch._compile import _disable_dynamo
+from torch.autograd import forward_ad
 
 from quaver import _native
 from quaver._context import Context
@@ -16,7 +17,7 @@ from quaver.errors import ArgumentError, DeviceError, DTypeError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-_DTYPE_NAMED = {name: getattr(torch, name) for name in DTYPES}
+_TORCH_DTYPES = [getattr(torch, name) for name in DTYPES]
 
 
 def _describe(
@@ -84,8 +85,18 @@ def uncompiled(function: _Function) -> _Function:
     return cast(_Function, call)
 
 
-def refuse_jit_trace() -> None:
-    raise ArgumentError("torch.jit.trace can't record Quaver's ops; it would drop them silently")
+_is_jit_tracing = torch._C._is_tracing
+_dispatch_mode_count = torch._C._len_torch_dispatch_stack
+
+
+def refuse_recorders() -> None:
+    """These see only torch's own ops, and would leave Quaver's out of their result silently."""
+    if _is_jit_tracing():
+        raise ArgumentError("torch.jit.trace can't record Quaver's ops")
+    if _dispatch_mode_count() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
+        raise ArgumentError("make_fx and torch.export can't record Quaver's ops")
+    if forward_ad._current_level >= 0:
+        raise ArgumentError("Quaver's ops have no forward-mode derivative")
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -110,8 +121,7 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 
 @uncompiled
 def _run_op(op: str, arguments: tuple[Any, ...]) -> None:
-    if torch._C._is_tracing():
-        refuse_jit_trace()
+    refuse_recorders()
     _native.ops[op](None, *arguments)
 
 
@@ -119,8 +129,10 @@ class TorchOps(Ops[Tensor, Tensor]):
     def _new(self, like: Tensor, shape: Sequence[int], dtype: Any = None) -> Tensor:
         if not isinstance(like, Tensor):
             raise DTypeError(f"expected a torch.Tensor, got {type(like).__name__}")
+        if isinstance(dtype, str):
+            dtype = _TORCH_DTYPES[dtype_index(dtype)]
         sizes: Any = shape or [()]  # torch parses separate sizes faster than a sequence
-        return like.new_empty(*sizes, dtype=_DTYPE_NAMED.get(dtype, dtype))
+        return like.new_empty(*sizes, dtype=dtype)
 
     def _run(self, op: str, *arguments: Any) -> None:
         if not getattr(arguments[0], "is_meta", False):  # there the outputs' shapes are the result

@@ -13,14 +13,13 @@ from quaver._names import LAYOUTS, Activation, Backward, Mode, choice_index
 from quaver.errors import ArgumentError, CheckpointError, DTypeError, QuaverError, ShapeError
 from quaver.torch import functional as ops
 from quaver.torch._autograd import Int8LinearFunction
-from quaver.torch._host import autocast, needs_grad, refuse_jit_trace
+from quaver.torch._host import autocast, needs_grad, refuse_recorders
 
 _Value = TypeVar("_Value")
 
 # Looked up once: at one row a forward pass costs little more than its Python.
 _int8_linear = _native.ops["int8_linear"]
 _is_compiling = torch.compiler.is_compiling
-_is_tracing = torch._C._is_tracing
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _is_grad_enabled = torch.is_grad_enabled
 
@@ -171,8 +170,7 @@ class Int8Linear(nn.Linear):
         return self._forward(input)
 
     def _forward(self, input: Tensor) -> Any:
-        if _is_tracing():
-            refuse_jit_trace()
+        refuse_recorders()
         x = autocast(input)[0] if _is_any_autocast_enabled() else input
         options, scales = self._options, self._buffers["SCB"]
         weight: Any
