@@ -17,6 +17,7 @@ typedef sum_vector direct_dots[DIRECT_TILE_ROWS][QV_DIRECT_COLUMNS];
 typedef struct direct_group {
     qv_operand lines[QV_DIRECT_COLUMNS];
     int64_t depth;
+    int64_t spacing;     /* of the lines */
     int64_t ahead, pace; /* in bytes: what each stream asks for next, and how fast that moves on */
     bool winograd;
 } direct_group;
@@ -73,10 +74,12 @@ QV_INLINE void add_block(direct_dots dots, int rows, const int32_t *words, direc
 }
 
 QV_INLINE void direct_tile(qv_packed_rows left, int rows, direct_group *group, qv_dtype dtype,
-                           sum_scalar totals[][QV_DIRECT_COLUMNS]) {
+                           qv_sums sums) {
+    sum_scalar totals[DIRECT_TILE_ROWS][QV_DIRECT_COLUMNS];
     EACH_DOT(row, column) totals[row][column] = 0;
     for (int64_t at = 0; at < group->depth;) {
-        direct_dots dots = {0};
+        direct_dots dots;
+        EACH_DOT(row, column) dots[row][column] = (sum_vector){0};
         sum_scalar offsets[DIRECT_TILE_ROWS] = {0};
         for (int block = 0; block < RUN_BLOCKS && at < group->depth; block++, at += BLOCK_VALUES) {
             add_block(dots, rows, left.words, group, dtype, at,
@@ -87,28 +90,25 @@ QV_INLINE void direct_tile(qv_packed_rows left, int rows, direct_group *group, q
         }
         EACH_DOT(row, column) totals[row][column] += sum_lanes(dots[row][column]) + offsets[row];
     }
+    EACH_DOT(row, column) {
+        memcpy(sums.words + row * sums.stride + column * group->spacing, &totals[row][column],
+               sizeof(sum_scalar));
+    }
 }
 
 QV_INLINE void multiply_group(qv_packed_rows left, direct_group *group, qv_dtype dtype,
-                              int64_t spacing, qv_sums sums) {
-    sum_scalar totals[DIRECT_TILE_ROWS][QV_DIRECT_COLUMNS];
+                              qv_sums sums) {
+    enum { MOST = DIRECT_TILE_ROWS };
     while (left.rows > 0) {
         /* No row is left over alone, which would make a slow pass. */
-        const int64_t taken = left.rows == DIRECT_TILE_ROWS + 1
-                                  ? (left.rows + 1) / 2
-                                  : qv_min(left.rows, DIRECT_TILE_ROWS);
-        left.rows -= taken;
-        QV_UNROLL
-        for (int rows = 1; rows <= DIRECT_TILE_ROWS; rows++) {
-            if (rows != taken) continue;
-            direct_tile(left, rows, group, dtype, totals);
-            EACH_DOT(row, column) {
-                memcpy(sums.words + row * sums.stride + column * spacing, &totals[row][column],
-                       sizeof(sum_scalar));
-            }
-            left.words += rows * QV_LEFT_STRIDE;
-            sums.words += rows * sums.stride;
-        }
+        const int64_t rows = left.rows == MOST + 1 ? (left.rows + 1) / 2 : qv_min(left.rows, MOST);
+        if (rows == 1) direct_tile(left, 1, group, dtype, sums);
+        if (rows == 2 && MOST > 1) direct_tile(left, 2, group, dtype, sums);
+        if (rows == 3 && MOST > 2) direct_tile(left, 3, group, dtype, sums);
+        if (rows == 4 && MOST > 3) direct_tile(left, 4, group, dtype, sums);
+        left.rows -= rows;
+        left.words += rows * QV_LEFT_STRIDE;
+        sums.words += rows * sums.stride;
     }
 }
 
@@ -122,15 +122,18 @@ QV_INLINE void multiply_direct_as(qv_packed_rows left, const qv_operand *right, 
         passes > 1 ? right->line_stride * qv_element_bytes(dtype) : PREFETCH_BYTES;
     const int64_t pace = qv_divide_up(QV_CACHE_LINE, passes);
     for (int64_t column = 0; column < spacing; column++, sums.words++) {
-        direct_group group = {
-            .depth = block.depth, .ahead = ahead, .pace = pace, .winograd = winograd};
+        direct_group group = {.depth = block.depth,
+                              .spacing = spacing,
+                              .ahead = ahead,
+                              .pace = pace,
+                              .winograd = winograd};
         QV_UNROLL
         for (int i = 0; i < QV_DIRECT_COLUMNS; i++) {
             const int64_t line = block.line + qv_min(column + i * spacing, block.lines - 1);
             group.lines[i].data =
                 qv_element(right->data, dtype, line * right->line_stride + block.start);
         }
-        multiply_group(left, &group, dtype, spacing, sums);
+        multiply_group(left, &group, dtype, sums);
     }
 }
 
