@@ -99,6 +99,12 @@ elif cpu_family == 'aarch64'
   }
 endif
 
+kernel_args = ['-fno-math-errno']
+if cpu_family == 'aarch64'
+  # Scheduling before registers are assigned makes GCC spill the micro-kernels' sums.
+  kernel_args += cc.get_supported_arguments('-fno-schedule-insns')
+endif
+
 built_tiers = configuration_data({'QV_KERNELS_SIMD128': 'NULL'})
 built_tiers.set10('QV_EMULATE_TIERS', emulate_tiers)
 tier_libraries = []
@@ -117,7 +123,7 @@ foreach name, tier : tiers
         tier.get('int8', []),
         '-DQV_TIER=' + name,
         '-DQV_VECTOR_TIER=' + base,
-        '-fno-math-errno',
+        kernel_args,
       ],
       include_directories: cpu_include,
       gnu_symbol_visibility: 'hidden',

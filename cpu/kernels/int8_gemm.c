@@ -1,4 +1,4 @@
-/* The exact int8 GEMM. Sums wrap on the way, so only the final one has to fit int32. */
+/* The exact int8 GEMM. Scalar sums may wrap on the way; only the final one has to fit int32. */
 #include "kernels/gemm.h"
 #include "kernels/kernels.h"
 #include "simd/elements.h"
@@ -43,22 +43,22 @@ enum { RIGHT_FLIP = DIRECT_FLIP };
 
 enum { TILE_COLUMNS = TILE_VECTORS * QV_LANES, RUN_BLOCKS = INT32_MAX };
 
-typedef vu sum_vector;
+typedef vi sum_vector;
 typedef uint32_t sum_scalar;
 
-QV_INLINE vu multiply_add(vu sum, vu left, vu right) {
+QV_INLINE vi multiply_add(vi sum, vi left, vi right) {
 #ifdef DOT_QUADS
     return vi_dot_quads(sum, left, right);
 #else
-    return sum + (vu)vi_dot_pairs((vi)left, (vi)right);
+    return sum + vi_dot_pairs(left, right);
 #endif
 }
 
-QV_INLINE uint32_t sum_lanes(vu sums) {
-    return (uint32_t)vi_sum_lanes((vi)sums);
+QV_INLINE uint32_t sum_lanes(vi sums) {
+    return (uint32_t)vi_sum_lanes(sums);
 }
-QV_INLINE vu splat_word(const int32_t *word) {
-    return (vu)vi_splat(*word);
+QV_INLINE vi splat_word(const int32_t *word) {
+    return vi_splat(*word);
 }
 
 QV_INLINE vi load_along(const qv_operand *operand, qv_dtype dtype, int64_t line, int64_t start,
@@ -104,10 +104,10 @@ QV_INLINE vi load_across(const qv_operand *operand, qv_dtype dtype, int64_t line
 #ifndef WINOGRAD
 /* Takes back what flipping the right operand's bits adds to the row's sums. */
 QV_INLINE void finish_row(int32_t *row, int64_t depth) {
-    vu excess = {0};
+    vi excess = {0};
     for (int64_t word = 0; DIRECT_FLIP != 0 && word < packed_words(depth); word += QV_LANES)
-        excess = multiply_add(excess, (vu)vi_load(row + word), (vu)vi_splat(DIRECT_FLIP));
-    row[QV_TILE_OFFSET] = row[QV_DIRECT_OFFSET] = -vi_sum_lanes((vi)excess);
+        excess = multiply_add(excess, vi_load(row + word), vi_splat(DIRECT_FLIP));
+    row[QV_TILE_OFFSET] = row[QV_DIRECT_OFFSET] = -vi_sum_lanes(excess);
 }
 #endif
 
@@ -139,10 +139,10 @@ static void multiply_direct(qv_packed_rows left, const qv_operand *right, qv_blo
     left.rows += winograd;
     multiply_direct_as(left, right, QV_I8, block, winograd, sums);
     for (int64_t column = 0; winograd && column < block.lines; column += QV_LANES) {
-        const vu excess = (vu)vi_load(sums.words + rows * sums.stride + column);
+        const vi excess = vi_load(sums.words + rows * sums.stride + column);
         for (int64_t row = 0; row < rows; row++) {
             int32_t *words = sums.words + row * sums.stride + column;
-            vi_store(words, (vi)((vu)vi_load(words) - excess));
+            vi_store(words, (vi)((vu)vi_load(words) - (vu)excess));
         }
     }
 }

@@ -9,8 +9,8 @@
 #ifdef QV_INT8_DOTPROD
 
 #define QV_QUAD_FLIP 0
-QV_INLINE vu vi_dot_quads(vu sum, vu a, vu b) {
-    return (vu)vdotq_s32((vi)sum, (int8x16_t)a, (int8x16_t)b);
+QV_INLINE vi vi_dot_quads(vi sum, vi a, vi b) {
+    return vdotq_s32(sum, (int8x16_t)a, (int8x16_t)b);
 }
 
 #else
@@ -20,24 +20,22 @@ QV_INLINE vu vi_dot_quads(vu sum, vu a, vu b) {
 #ifdef QV_EMULATED
 #include <simde/x86/avx512/dpbusd.h>
 
-static __attribute__((noinline)) vu vi_dot_quads(vu sum, vu a, vu b) {
+static __attribute__((noinline)) vi vi_dot_quads(vi sum, vi a, vi b) {
     simde__m256i sums[QV_LANES / 8], signed_bytes[QV_LANES / 8], unsigned_bytes[QV_LANES / 8];
-    vi_store(sums, (vi)sum);
-    vi_store(signed_bytes, (vi)a);
-    vi_store(unsigned_bytes, (vi)b);
+    vi_store(sums, sum);
+    vi_store(signed_bytes, a);
+    vi_store(unsigned_bytes, b);
     for (int i = 0; i < QV_LANES / 8; i++)
         sums[i] = simde_mm256_dpbusd_epi32(sums[i], unsigned_bytes[i], signed_bytes[i]);
-    return (vu)vi_load(sums);
+    return vi_load(sums);
 }
 #else
-/* With the intrinsic, GCC copies every accumulator to another register and back. */
-QV_INLINE vu vi_dot_quads(vu sum, vu a, vu b) {
+QV_INLINE vi vi_dot_quads(vi sum, vi a, vi b) {
 #if QV_LANES == 16
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(b), "v"(a));
+    return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)b, (__m512i)a);
 #else
-    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(b), "x"(a));
+    return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)b, (__m256i)a);
 #endif
-    return sum;
 }
 #endif
 

@@ -4,11 +4,11 @@
 
 #define FINISHES_PANELS
 
-QV_INLINE vu low_halves(vu a, vu b) {
-    return (vu)vzip1q_u64((uint64x2_t)a, (uint64x2_t)b);
+QV_INLINE vi low_halves(vi a, vi b) {
+    return (vi)vzip1q_u64((uint64x2_t)a, (uint64x2_t)b);
 }
-QV_INLINE vu high_halves(vu a, vu b) {
-    return (vu)vzip2q_u64((uint64x2_t)a, (uint64x2_t)b);
+QV_INLINE vi high_halves(vi a, vi b) {
+    return (vi)vzip2q_u64((uint64x2_t)a, (uint64x2_t)b);
 }
 
 /* Puts each column's two words side by side. */
@@ -33,13 +33,12 @@ static void multiply_tile(const int32_t *left, const int32_t *right, int64_t dep
             const int32_t *upper = left + (row & ~1) * QV_LEFT_STRIDE + word;
             const vi rows = vcombine_s32(vld1_s32(upper), vld1_s32(upper + QV_LEFT_STRIDE));
             const vi columns = vi_load(right + (row & 1) * TILE_COLUMNS + vector * QV_LANES);
-            tile[row][vector] =
-                (vu)vmmlaq_s32((vi)tile[row][vector], (int8x16_t)rows, (int8x16_t)columns);
+            tile[row][vector] = vmmlaq_s32(tile[row][vector], (int8x16_t)rows, (int8x16_t)columns);
         }
     }
     EACH_TILE_VECTOR(row, vector) {
         if (row & 1) continue;
-        const vu first = tile[row][vector], last = tile[row + 1][vector];
+        const vi first = tile[row][vector], last = tile[row + 1][vector];
         tile[row][vector] = low_halves(first, last);
         tile[row + 1][vector] = high_halves(first, last);
     }

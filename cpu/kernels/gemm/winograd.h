@@ -14,9 +14,9 @@
 /* In place, a weight's own term costs as much as one more row. */
 enum { FEWEST_WINOGRAD_ROWS = 8 };
 
-QV_INLINE vu add_crossed(vu sum, vi a0, vi a1, vi b0, vi b1) {
+QV_INLINE vi add_crossed(vi sum, vi a0, vi a1, vi b0, vi b1) {
     typedef int16_t pairs __attribute__((vector_size(4 * QV_LANES)));
-    sum = multiply_add(sum, (vu)((pairs)a0 + (pairs)b1), (vu)((pairs)a1 + (pairs)b0));
+    sum = multiply_add(sum, (vi)((pairs)a0 + (pairs)b1), (vi)((pairs)a1 + (pairs)b0));
     QV_KEEP_IN_REGISTER(sum);
     return sum;
 }
@@ -54,12 +54,13 @@ static void multiply_tile(const int32_t *left, const int32_t *right, int64_t dep
     for (; left < end; left += 2, right += 2 * TILE_COLUMNS) {
         EACH_TILE_VECTOR(row, vector) {
             const int32_t *a = left + row * QV_LEFT_STRIDE, *b = right + vector * QV_LANES;
-tile[row][vector] = add_crossed(tile[row][vector], vi_splat(a[0]), vi_splat(a[1]), vi_load(b), vi_load(b + TILE_COLUMNS));
-}
+            tile[row][vector] = add_crossed(tile[row][vector], vi_splat(a[0]), vi_splat(a[1]),
+                                            vi_load(b), vi_load(b + TILE_COLUMNS));
+        }
     }
     EACH_TILE_VECTOR(row, vector) {
         tile[row][vector] +=
-            splat_word(offsets + row * QV_LEFT_STRIDE) + (vu)vi_load(right + vector * QV_LANES);
+            splat_word(offsets + row * QV_LEFT_STRIDE) + vi_load(right + vector * QV_LANES);
     }
     store_tile(tile, sums);
 }
