@@ -70,13 +70,7 @@ QV_INLINE void qv_prefetch(const void *base, int64_t bytes) {
     __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)bytes));
 }
 
-/* For loops that fill the registers. The first stops GCC from moving an accumulator about; the
- * second has it load again what it would otherwise keep by spilling an accumulator. */
-#if defined(QV_SIMD_AVX2) || defined(QV_SIMD_AVX512)
-#define QV_KEEP_IN_REGISTER(vector) __asm__("" : "+v"(vector))
-#else
-#define QV_KEEP_IN_REGISTER(vector) (void)0
-#endif
+/* Has the compiler load again what it would otherwise keep by spilling an accumulator. */
 #ifdef QV_SIMD_AVX2
 #define QV_RELOAD_THROUGH(pointer) __asm__ volatile("" : "+r"(pointer))
 #else

@@ -39,7 +39,6 @@ QV_INLINE void add_dots(direct_dots dots, int rows, const int32_t *words, const 
         for (int64_t row = 0; row < rows; row++) {
             const sum_vector left = (sum_vector)vi_load(words + row * QV_LEFT_STRIDE);
             dots[row][column] = multiply_add(dots[row][column], left, (sum_vector)right);
-            if (WORD_VALUES == 2) QV_KEEP_IN_REGISTER(dots[row][column]);
         }
     }
 }

@@ -16,9 +16,7 @@ enum { FEWEST_WINOGRAD_ROWS = 8 };
 
 QV_INLINE vi add_crossed(vi sum, vi a0, vi a1, vi b0, vi b1) {
     typedef int16_t pairs __attribute__((vector_size(4 * QV_LANES)));
-    sum = multiply_add(sum, (vi)((pairs)a0 + (pairs)b1), (vi)((pairs)a1 + (pairs)b0));
-    QV_KEEP_IN_REGISTER(sum);
-    return sum;
+    return multiply_add(sum, (vi)((pairs)a0 + (pairs)b1), (vi)((pairs)a1 + (pairs)b0));
 }
 
 /* A tile crosses neighbouring words, and the direct product neighbouring whole vectors. */
