@@ -28,7 +28,6 @@ import quaver.torch as qt
 LORA_RANK = 8
 LEARNING_RATE = 1e-3
 TRAINING_WINDOW = 64
-TRAINING_BATCH = 2
 SCORING_WINDOW = 512
 SHORTEST_TEXT = 16 * TRAINING_WINDOW  # tokens
 
@@ -148,7 +147,7 @@ def add_adapters(model: Any) -> tuple[Any, list[torch.nn.Parameter]]:
 
 
 def fine_tune(
-    model: Any, optimizer: torch.optim.Optimizer, tokens: torch.Tensor, steps: int
+    model: Any, optimizer: torch.optim.Optimizer, tokens: torch.Tensor, steps: int, batch: int
 ) -> None:
     """Trains on random windows of `tokens`, the same each time, as the rate falls to zero."""
     windows = tokens.unfold(0, TRAINING_WINDOW + 1, 1)
@@ -157,7 +156,7 @@ def fine_tune(
     interval = 0.1 if sys.stderr.isatty() else 10
     with tqdm(range(steps), type(optimizer).__name__, unit="step", mininterval=interval) as bar:
         for _ in bar:
-            chosen = torch.randint(len(windows), (TRAINING_BATCH,), generator=generator)
+            chosen = torch.randint(len(windows), (batch,), generator=generator)
             loss = _loss(model, windows[chosen])
             torch.autograd.backward(loss)
             optimizer.step()
@@ -198,7 +197,7 @@ def demonstrate(name: str, text: Path | None, steps: int) -> None:
     values = sum(adapter.numel() for adapter in adapters)
     print(f"\nLoRA through the int8 layers: {values:,} trainable values", flush=True)
     optimizer = qt.optim.AdamW8bit(adapters, lr=LEARNING_RATE)
-    fine_tune(model, optimizer, training, steps)
+    fine_tune(model, optimizer, training, steps, batch=8 if on_gpu else 2)
     state = sum(tensor.nbytes for tensor in state_tensors(optimizer))
     print(f"held-out perplexity: {before:.3f} -> {math.exp(mean_loss(model, held_out)):.3f}")
     print(f"optimizer state: {state / 1e6:.2f} MB (32-bit AdamW: {8 * values / 1e6:.2f} MB)")

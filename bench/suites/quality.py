@@ -87,7 +87,7 @@ def _train(
     optimizer = make(adapters, lr=language.LEARNING_RATE, weight_decay=0.01)
     score = partial(language.mean_loss, model, held_out, language.TRAINING_WINDOW)
     before = score()
-    language.fine_tune(model, optimizer, training, 2 if settings.smoke else STEPS)
+    language.fine_tune(model, optimizer, training, 2 if settings.smoke else STEPS, batch=1)
     return before, score(), optimizer
 
 
