@@ -13,7 +13,9 @@ import quaver.torch as qt
 from bench import hardware
 from bench.case import Settings
 from bench.peers import Layer
+from quaver._names import Backward, Mode
 
+BACKWARDS: tuple[Backward, ...] = ("float", "int8")
 # Int8 rounding costs about 0.01 on the standard input; twice that is a wrong output.
 ERROR_LIMIT = 0.025
 
@@ -56,7 +58,7 @@ class Weights:
         """PyTorch's layers."""
         return self.layers(_float_linear)
 
-    def int8(self, mode: str = "auto", backward: str = "float") -> list[Layer]:
+    def int8(self, mode: Mode = "auto", backward: Backward = "float") -> list[Layer]:
         """Quaver's layers, with threshold 6."""
         if (mode, backward) not in self._layers:
             first = self.int8_layer(mode, backward)
@@ -64,7 +66,7 @@ class Weights:
             self._layers[mode, backward] = [first, *rest]
         return self._layers[mode, backward]
 
-    def int8_layer(self, mode: str = "auto", backward: str = "float") -> torch.nn.Module:
+    def int8_layer(self, mode: Mode = "auto", backward: Backward = "float") -> torch.nn.Module:
         """A new one of Quaver's layers."""
         module = _as_module(self.weight)
         return qt.Int8Linear.from_float(module, threshold=6.0, mode=mode, backward=backward)

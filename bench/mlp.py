@@ -13,15 +13,16 @@ import quaver.torch as qt
 from bench import peers
 from bench.case import OURS, Result, Row, Settings, cost, worst
 from bench.timing import Contender, relative_error, time_in_turns
+from quaver._names import Activation
 
-ACTIVATIONS = ("gelu_approx", "sqrelu")
+ACTIVATIONS: tuple[Activation, ...] = ("gelu_approx", "sqrelu")
 EAGER = "eager"
 GEMMS = "six GEMMs"
 
 Forward = Callable[..., torch.Tensor]
 
 
-def _unfused(activation: str, x: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
+def _unfused(activation: Activation, x: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
     z = functional.linear(x, *parameters[:2])
     hidden = z.relu().square() if activation == "sqrelu" else functional.gelu(z, approximate="tanh")
     return functional.linear(hidden, *parameters[2:])
@@ -38,7 +39,7 @@ class Problem:
     """An MLP with biases and hidden = 4d, its input and its output's gradient."""
 
     def __init__(
-        self, settings: Settings, rows: int, width: int, activation: str, dtype: torch.dtype
+        self, settings: Settings, rows: int, width: int, activation: Activation, dtype: torch.dtype
     ) -> None:
         self._settings, self._activation = settings, activation
         rows, width = settings.size(rows), settings.size(width)

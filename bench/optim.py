@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -22,15 +23,15 @@ BLOCKWISE_ERROR_LIMIT = 0.02
 Tensors = Sequence[torch.Tensor]
 MakeOptimizer = Callable[[Tensors], torch.optim.Optimizer]
 
-_SHARED = {"lr": LEARNING_RATE, "eps": 1e-8, "weight_decay": 0.01}
+_SHARED: dict[str, Any] = {"lr": LEARNING_RATE, "eps": 1e-8, "weight_decay": 0.01}
 
 
-def adamw(parameters: Tensors, **options: object) -> torch.optim.Optimizer:
+def adamw(parameters: Tensors, **options: Any) -> torch.optim.Optimizer:
     """Quaver's 8-bit AdamW."""
     return qt.optim.AdamW8bit(parameters, **_SHARED, **options)
 
 
-def lamb(parameters: Tensors, **options: object) -> torch.optim.Optimizer:
+def lamb(parameters: Tensors, **options: Any) -> torch.optim.Optimizer:
     """Quaver's 8-bit LAMB."""
     return qt.optim.LAMB8bit(parameters, **_SHARED, **options)
 
@@ -61,7 +62,7 @@ class Parameters:
         self._references: dict[bool, torch.Tensor] = {}
 
     def _gradients(self, step: int) -> Tensors:
-        return self._noise[BLOCK_SIZE * step :][: self.count].split(self._sizes)
+        return torch.split(self._noise[BLOCK_SIZE * step :][: self.count], self._sizes)
 
     def _displacement(self, trust_ratio: bool) -> torch.Tensor:
         """Where f32 AdamW, or LAMB, takes the parameters in the checked steps."""

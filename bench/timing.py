@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import itertools
 import math
 import statistics
@@ -54,12 +55,14 @@ def replayed(calls: Sequence[Callable[[], torch.Tensor]], reference: torch.Tenso
     with torch.cuda.stream(_capture_stream()):
         calls[0]()  # plans, workspaces and compiled code are made outside the capture
         torch.cuda.synchronize()
+        gc.disable()  # collecting an older graph would break the capture
         graph.capture_begin()  # torch.cuda.graph would also empty the allocator's cache each time
         try:
             for call in calls[:-1]:
                 call()
             output = calls[-1]().detach()
         finally:
+            gc.enable()
             graph.capture_end()
     output.fill_(math.nan)
     graph.replay()

@@ -55,7 +55,7 @@ def read_text(path: Path | None) -> str:
 
 
 def _from_hub(loader: Any, name: str, **options: Any) -> Any:
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         return loader.from_pretrained(name, **options)

@@ -22,7 +22,7 @@ from bench.case import (
     fastest,
     speedup,
 )
-from bench.linear import ERROR_LIMIT, Weights, forward_calls, standard_input
+from bench.linear import BACKWARDS, ERROR_LIMIT, Weights, forward_calls, standard_input
 from bench.peers import Layer
 from bench.timing import Contender, relative_error, rotating, time_in_turns
 
@@ -100,8 +100,8 @@ def _input_gradient(settings: Settings, shape: Shape) -> Iterator[Row]:
     x = standard_input(settings.size(512), weights.weight).requires_grad_()
     grad_y = torch.randn(len(x), len(weights.weight))
     reference = weights.input_gradient(grad_y)
-    layers = {kind: weights.int8(backward=kind) for kind in ("float", "int8")}
-    layers[BASELINE] = weights.floats()
+    layers = {BASELINE: weights.floats()}
+    layers |= {kind: weights.int8(backward=kind) for kind in BACKWARDS}
     contenders = {
         name: rotating(_gradient_calls(each, x, grad_y), reference) for name, each in layers.items()
     }

@@ -9,11 +9,12 @@ import torch
 
 from bench import mlp
 from bench.case import OURS, Case, Goal, Row, Settings, cost, speedup
+from quaver._names import Activation
 
 ERROR_LIMIT = 1e-5
 
 
-def _speed(settings: Settings, activation: str) -> Iterator[Row]:
+def _speed(settings: Settings, activation: Activation) -> Iterator[Row]:
     results = mlp.Problem(settings, 512, 768, activation, torch.float32).time(None, turn=0.08)
     yield speedup("", results[OURS], results[mlp.EAGER], Goal(0.9, 1.15)).checked(ERROR_LIMIT)
     yield cost("time over GEMMs", results[OURS], results[mlp.GEMMS])

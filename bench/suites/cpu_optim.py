@@ -33,7 +33,8 @@ def _lamb(settings: Settings) -> Iterator[Row]:
         OURS: parameters.contender(optim.lamb, trust_ratio=True),
         "our AdamW": parameters.contender(optim.adamw),
     }
-    yield cost("", *time_in_turns(settings, contenders).values()).checked(STEP_ERROR_LIMIT)
+    ours, adamw = time_in_turns(settings, contenders).values()
+    yield cost("", ours, adamw).checked(STEP_ERROR_LIMIT)
 
 
 def _blockwise(settings: Settings) -> Iterator[Row]:

@@ -11,9 +11,10 @@ import torch
 
 from bench import peers
 from bench.case import Case, Goal, Result, Row, Settings, across_shapes, cost, speedup
-from bench.linear import ERROR_LIMIT, Weights, forward_calls, standard_input
+from bench.linear import BACKWARDS, ERROR_LIMIT, Weights, forward_calls, standard_input
 from bench.peers import Layer
 from bench.timing import Contender, replayed, rotating, time_in_turns
+from quaver._names import Mode
 
 SHAPES = ((4096, 4096), (4096, 14336), (14336, 4096))
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16}
@@ -27,7 +28,7 @@ FORWARD_GOALS = {
 }
 WIDE_LAYER_GOALS = {1: Goal(1.5), 4096: Goal(1.15)}  # of 4096→14336 alone, in f16
 BACKWARD_GOALS = {"float": Goal(1.1, 1.25), "int8": Goal(1.35, 1.7)}
-FIXED_MODES = ("llm_int8", "weight_only")
+FIXED_MODES: tuple[Mode, ...] = ("llm_int8", "weight_only")
 BASELINE = "F.linear"
 TURN = 0.003
 
@@ -63,8 +64,8 @@ def _forward(
         def eager(layers: Sequence[Layer]) -> Contender:
             return rotating(forward_calls(layers, x), reference)
 
-        contenders = {BASELINE: graph(weights.floats())}
-        contenders |= {mode: graph(weights.int8(mode)) for mode in ("auto", *FIXED_MODES)}
+        contenders = {BASELINE: graph(weights.floats()), "auto": graph(weights.int8())}
+        contenders |= {mode: graph(weights.int8(mode)) for mode in FIXED_MODES}
         compiled, bitsandbytes = peers.compiled_rowwise_linear, peers.bitsandbytes_linear
         lineup.add(contenders, peers.COMPILE, lambda: graph(weights.layers(compiled)))
         # Its outlier search reads back to the host, so it can't be captured.
@@ -96,7 +97,7 @@ def _backward(settings: Settings, dtype: torch.dtype) -> Iterator[Row]:
         grad_y = torch.randn(len(x), len(weights.weight), dtype=dtype, device=x.device)
         reference = weights.input_gradient(grad_y)
         layers = {BASELINE: weights.floats()}
-        layers |= {kind: weights.int8(backward=kind) for kind in BACKWARD_GOALS}
+        layers |= {kind: weights.int8(backward=kind) for kind in BACKWARDS}
         return {
             name: replayed([partial(_both_passes, layer, x, grad_y) for layer in each], reference)
             for name, each in layers.items()

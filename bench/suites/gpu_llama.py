@@ -80,7 +80,14 @@ def _prefill(model: Any, tokens: torch.Tensor) -> Callable[[], Any]:
 def _decode(model: Any, tokens: torch.Tensor) -> Callable[[], Any]:
     # The cache's keyword depends on transformers' version.
     _, (keyword, cache) = model(tokens[:, :-1], use_cache=True).items()
-    return partial(model, tokens[:, -1:], use_cache=True, **{keyword: cache})
+    last = tokens[:, -1:]
+
+    def step() -> Any:
+        output = model(last, use_cache=True, **{keyword: cache})
+        cache.crop(-1)  # attention may plan anew for each length, at the first contender's cost
+        return output
+
+    return step
 
 
 def _compare(

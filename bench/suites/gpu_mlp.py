@@ -9,6 +9,7 @@ import torch
 
 from bench import mlp, peers
 from bench.case import NO_GOAL, OURS, Case, Goal, Row, Settings, cost, fastest, speedup
+from quaver._names import Activation
 
 ERROR_LIMIT = 1e-2
 # (rows, width): the speed over PyTorch by activation, and the time over the bare GEMMs'.
@@ -18,7 +19,7 @@ GOALS = {
 }
 
 
-def _speed(settings: Settings, shape: tuple[int, int], activation: str) -> Iterator[Row]:
+def _speed(settings: Settings, shape: tuple[int, int], activation: Activation) -> Iterator[Row]:
     lineup = peers.Lineup(settings)
     results = mlp.Problem(settings, *shape, activation, torch.bfloat16).time(lineup, turn=0.025)
     torch_goals, gemm_goal = GOALS[shape]

@@ -52,10 +52,10 @@ def _adamw(
 def _lamb(settings: Settings) -> Iterator[Row]:
     parameters = Parameters(settings, LARGE, torch.float32)
     # The limit is far above the gradients' norm, so the reference holds; the work is the same.
-    for label, options in (("unclipped", {}), ("clipped", {"max_grad_norm": 1e9})):
+    for label, limit in (("unclipped", None), ("clipped", 1e9)):
         contenders = {
-            OURS: parameters.contender(partial(optim.lamb, **options), trust_ratio=True),
-            "our AdamW": parameters.contender(partial(optim.adamw, **options)),
+            OURS: parameters.contender(partial(optim.lamb, max_grad_norm=limit), trust_ratio=True),
+            "our AdamW": parameters.contender(partial(optim.adamw, max_grad_norm=limit)),
         }
         ours, adamw = time_in_turns(settings, contenders, TURN).values()
         yield cost(label, ours, adamw, Goal(2.1, 1.75)).checked(STEP_ERROR_LIMIT)
@@ -88,7 +88,7 @@ def _memory(settings: Settings) -> Iterator[Row]:
     _need_a_gpu(settings)
     parameters = Parameters(settings, LARGE[:2], torch.float32)
     values = Result("a byte a value", [parameters.count])
-    makers = {
+    makers: dict[str, optim.MakeOptimizer] = {
         "AdamW": optim.adamw,
         "LAMB": optim.lamb,
         "offloaded": partial(optim.adamw, offload=True),

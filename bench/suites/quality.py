@@ -18,8 +18,10 @@ import quaver.torch as qt
 from bench import peers
 from bench.case import OURS, Case, Goal, Result, Row, Settings, UnavailableError, cost
 from bench.models import DISTILGPT2, GPT2, SMOLLM2, example
+from quaver._names import Mode
 
 SCORED_TOKENS = 20480
+MODES: tuple[Mode, ...] = ("llm_int8", "auto")
 STEPS = 200
 HELD_OUT_TOKENS = 2048
 CLEAR_GAIN = 0.1  # nats that the reference run must gain for the comparison to mean something
@@ -56,7 +58,7 @@ def _perplexity(
     return Result(label, [math.exp(loss)])
 
 
-def _compare(settings: Settings, name: str, mode: str) -> Iterator[Row]:
+def _compare(settings: Settings, name: str, mode: Mode) -> Iterator[Row]:
     floating = _perplexity(settings, name, "float", lambda _: None)
     ours = _perplexity(settings, name, OURS, partial(qt.quantize_, mode=mode))
     yield cost("", ours, floating, Goal(1.02) if name == GPT2 else Goal(), "")
@@ -127,7 +129,7 @@ def _convergence(settings: Settings) -> Iterator[Row]:
 def cases(settings: Settings) -> Iterator[Case]:
     """Two models in two modes, the fine-tune, and every optimizer on a small model."""
     for label, name in (("gpt2", GPT2), ("smollm2", SMOLLM2)):
-        for mode in ("llm_int8", "auto"):
+        for mode in MODES:
             yield Case(f"perplexity/{label}/{mode}", partial(_compare, settings, name, mode))
     yield Case("fine-tune", partial(_fine_tune, settings))
     yield Case("convergence", partial(_convergence, settings))
