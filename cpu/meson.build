@@ -99,7 +99,7 @@ elif cpu_family == 'aarch64'
   }
 endif
 
-kernel_args = ['-fno-math-errno']
+kernel_args = ['-fno-math-errno', '-fno-trapping-math']
 if cpu_family == 'aarch64'
   # Scheduling before registers are assigned makes GCC spill the micro-kernels' sums.
   kernel_args += cc.get_supported_arguments('-fno-schedule-insns')

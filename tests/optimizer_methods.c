@@ -161,6 +161,34 @@ TEST(zero_gradients_are_skipped_on_request_only) {
     }
 }
 
+TEST(a_skipped_element_changes_no_bit_of_the_others) {
+    EACH_METHOD(method) CASE("%s", method_name(method)) {
+        if (method == QV_OPTIMIZER_LAMB || method == QV_OPTIMIZER_LARS) continue; /* by norms */
+        parameter list[2] = {new_parameter(lively_options(method), QV_F32, SHAPE(700), 32)};
+        check_steps(list, 1, NULL, 2);
+        list[1] = copy_parameter(&list[0]);
+        set(list[1].grad, 3, NAN);
+        run_step(list, COUNT(list), &(step_controls){.loss_scale = filled(QV_F32, SHAPE(1), 0.3)});
+        set(list[1].param, 3, get(list[0].param, 3));
+        expect_same("param", list[1].param, list[0].param);
+    }
+}
+
+TEST(a_gradient_is_skipped_by_its_unscaled_square) {
+    const double loss_scales[] = {0x1p-30, 0x1p30};
+    for (size_t i = 0; i < COUNT(loss_scales); i++)
+        CASE("loss scale %g", loss_scales[i]) {
+            parameter p = new_parameter(lively_options(QV_OPTIMIZER_ADAM), QV_F32, SHAPE(900), 8);
+            draw_gradient(&p, loss_scales[i]);
+            set(p.grad, 100, 0x1p64 * loss_scales[i]);
+            set(p.grad, 600, 0x1.fp63 * loss_scales[i]);
+            const step_controls controls = {.max_grad_norm = 1e12,
+                                            .loss_scale = filled(QV_F32, SHAPE(1), loss_scales[i])};
+            check_step(&p, 1, &controls);
+            CHECK(moment_at(&p, FIRST, 100) == 0 && moment_at(&p, FIRST, 600) > 0);
+        }
+}
+
 TEST(a_non_finite_weight_spares_its_neighbours) {
     EACH_METHOD(method) CASE("%s", method_name(method)) {
         parameter p = new_parameter(lively_options(method), QV_F32, SHAPE(600), 8);
@@ -179,9 +207,8 @@ TEST(gradients_of_any_magnitude) {
         CASE("%s %g", method_name(method), deviations[i]) {
             qv_optimizer_options *options = lively_options(method);
             options->weight_decay = 0;
-            if (method == QV_OPTIMIZER_LAMB || method == QV_OPTIMIZER_LARS) {
-                if (deviations[i] == 1e-30) continue; /* its norm underflows f32, as in torch */
-            }
+            const bool has_norms = method == QV_OPTIMIZER_LAMB || method == QV_OPTIMIZER_LARS;
+            if (has_norms && deviations[i] == 1e-30) continue; /* they underflow, as in torch */
             parameter p = new_parameter(options, QV_F32, SHAPE(700), 8);
             for (int step = 0; step < 2; step++) {
                 draw_gradient(&p, deviations[i]);

@@ -13,7 +13,7 @@ enum { QV_PAIR_LANES = 2 * QV_LANES };
 /* For values whose products with inverse_scale are at most 1 but for rounding. */
 typedef struct qv_encoder {
     qv_code_book book;
-    bool keeps_positive; /* unsigned book only: a positive value never takes code 0 */
+    bool second_moment; /* no value is negative, and a positive one never takes code 0 */
     const uint32_t *bins;
     float inverse_scale; /* 0 or NaN: every value takes the code for zero */
 } qv_encoder;
@@ -46,7 +46,7 @@ QV_INLINE vi vi_encode(qv_encoder encoder, vf v) {
     const vi word = vi_gather(encoder.bins, (bits >> 16) - (int32_t)QV_FIRST_BIN);
     const vi level = (word + (bits & 0xffff)) >> 16;
     if (encoder.book == QV_CODE_BOOK_UNSIGNED)
-        return encoder.keeps_positive ? vi_max(level, vi_min((vi)v, vi_splat(1))) : level;
+        return encoder.second_moment ? vi_max(level, vi_min((vi)v, vi_splat(1))) : level;
     const vi negative = (vi)x >> 31;
     return vi_max(QV_SIGNED_ZERO_CODE + ((level ^ negative) - negative), vi_splat(0));
 }
@@ -61,6 +61,28 @@ QV_INLINE void qv_finish_pair(qv_encoder encoder, qv_pair pair, uint8_t *codes) 
 QV_INLINE vf vf_decode(const float *values, const uint8_t *codes, int64_t count) {
     if (__builtin_expect(count >= QV_LANES, 1)) return vf_look_up(values, codes);
     return vf_keep(vi_first_lanes(count), vf_gather(values, vi_load_as(QV_U8, codes, 0, count)));
+}
+
+/* Writes the book's entries for a pair's codes, as side work. Without a permute wide enough, it
+ * moves them through integer registers, which leaves the vector units to the encoder. */
+QV_INLINE void qv_copy_entries(const float *values, const uint8_t *codes, float *entries) {
+#if defined(QV_SIMD_AVX512) || QV_LANES == 1
+    vf_store(entries, vf_look_up(values, codes));
+    vf_store(entries + QV_LANES, vf_look_up(values, codes + QV_LANES));
+#else
+    _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "the first item is the low one");
+    QV_UNROLL
+    for (int i = 0; i < QV_PAIR_LANES; i += 4) {
+        uint32_t four;
+        memcpy(&four, codes + i, sizeof four);
+        const uint64_t low = qv_book_float_bits(values[four & 255]) |
+                             (uint64_t)qv_book_float_bits(values[codes[i + 1]]) << 32;
+        const uint64_t high = qv_book_float_bits(values[codes[i + 2]]) |
+                              (uint64_t)qv_book_float_bits(values[four >> 24]) << 32;
+        memcpy(entries + i, &low, sizeof low);
+        memcpy(entries + i + 2, &high, sizeof high);
+    }
+#endif
 }
 
 /* One block on its way to codes. */

@@ -17,18 +17,18 @@ typedef struct run {
     int64_t count;
     float *param;
     const float *grad;
-    const float *old_moments[QV_MOMENT_COUNT];
+    const float *old_moments[QV_MOMENT_COUNT]; /* to be multiplied by old_scales */
+    float old_scales[QV_MOMENT_COUNT];
     float *new_moments[QV_MOMENT_COUNT];
-    int32_t *toward_zero;
+    int32_t *to_nearest;
 } run;
 
-/* A vector of elements after their moments have advanced. */
-typedef struct advanced {
+/* A vector of elements, before and after their moments have advanced. */
+typedef struct lanes {
     qv_step_element element;
-    vf update;
-    vi skipped, toward_zero;
-    bool any_skipped;
-} advanced;
+    vf stored_gradient, gradient, update;
+    vi skipped;
+} lanes;
 
 /* Says as much as the method alone can, for the compiler's sake. */
 QV_INLINE bool has_moment(qv_optimizer_method method, const run *r, int moment) {
@@ -91,12 +91,14 @@ QV_INLINE run load_run(const qv_tensor_step *step, int64_t start, int64_t count,
     r.count = count;
     r.param = as_floats(t->dtype, t->param, start, count, workspace->param);
     r.grad = as_floats(t->dtype, t->grad, start, count, workspace->grad);
-    r.toward_zero = workspace->toward_zero;
+    r.to_nearest = workspace->to_nearest;
     QV_EACH_MOMENT(moment) {
+        r.old_scales[moment] = 1.0f;
         if (!t->moments[moment]) {
             r.old_moments[moment] = r.new_moments[moment] = NULL;
         } else if (t->quantized) {
             r.old_moments[moment] = workspace->decoded[moment];
+            r.old_scales[moment] = *qv_scale_at(step, moment, start);
             r.new_moments[moment] = workspace->advanced[moment];
         } else {
             r.old_moments[moment] = r.new_moments[moment] = (float *)t->moments[moment] + start;
@@ -105,64 +107,92 @@ QV_INLINE run load_run(const qv_tensor_step *step, int64_t start, int64_t count,
     return r;
 }
 
-/* qv_step_scalar() up to the parameter's own step, for the vector at `i` with `left` elements. */
-QV_INLINE advanced advance(qv_optimizer_method method, const qv_step_coefficients *c, const run *r,
+QV_INLINE lanes load_lanes(qv_optimizer_method method, qv_step_coefficients c, const run *r,
                            int64_t i, int64_t left) {
-    qv_step_element old = {.param = vf_load_as(QV_F32, r->param, i, left)};
+    lanes l = {.element.param = vf_load_as(QV_F32, r->param, i, left),
+               .stored_gradient = vf_load_as(QV_F32, r->grad, i, left)};
     QV_EACH_MOMENT(moment) {
         if (has_moment(method, r, moment))
-            *moment_of(&old, moment) = vf_load_as(QV_F32, r->old_moments[moment], i, left);
+            *moment_of(&l.element, moment) = vf_load_as(QV_F32, r->old_moments[moment], i, left);
     }
-    if (method == QV_OPTIMIZER_ADAGRAD)
-        old.second += vf_keep(vi_first_lanes(left), vf_splat(c->initial_second));
-
-    const vf stored = vf_load_as(QV_F32, r->grad, i, left);
-    const vf unscaled = c->unscale * stored, g = qv_step_gradient(c, unscaled, old.param);
-    advanced a = {.element = old, .skipped = vf_square_overflows(unscaled, g)};
-    if (c->skip_zeros) a.skipped |= stored == 0.0f;
-    if (left < QV_LANES) a.skipped |= ~vi_first_lanes(left);
-    a.update = qv_step_advance(method, c, g, &a.element);
-    a.toward_zero = vf_abs(g) <= QV_STOPPED_GRADIENT * vf_abs(a.element.first);
-    a.any_skipped = vi_any(a.skipped);
-    if (__builtin_expect(a.any_skipped, 0)) {
-        QV_EACH_MOMENT(moment) {
-            vf *value = moment_of(&a.element, moment);
-            *value = vf_select(a.skipped, *moment_of(&old, moment), *value);
-        }
-        a.update = vf_keep(~a.skipped, a.update);
-        a.toward_zero &= ~a.skipped;
-    }
-    return a;
+    c.clip *= c.unscale;
+    l.gradient = qv_step_gradient(&c, l.stored_gradient, l.element.param);
+    return l;
 }
 
-QV_INLINE void update_vector(qv_optimizer_method method, const qv_step_coefficients *c,
-                             const run *r, int64_t i, int64_t left, qv_block_summary *summary) {
-    advanced a = advance(method, c, r, i, left);
+/* A quick test, which fails for every vector with an element to skip and for hardly any other. */
+QV_INLINE bool is_ordinary(const qv_step_coefficients *c, const lanes *l) {
+    const float growth = c->unscale * c->unscale;
+    const float limit = FLT_MAX / 2 / (growth < 1.0f ? 1.0f : growth);
+    const vf size = vf_fma(l->stored_gradient, l->stored_gradient, l->gradient * l->gradient);
+    return vi_mask_bits(size < limit) == (1u << QV_LANES) - 1;
+}
+
+/* The old moments still lack their scales. Scaling the betas instead saves a product. */
+QV_INLINE void advance(qv_optimizer_method method, qv_step_coefficients c, const run *r, lanes *l) {
+    c.beta1 *= r->old_scales[QV_MOMENT_FIRST];
+    c.beta2 *= r->old_scales[method == QV_OPTIMIZER_LION ? QV_MOMENT_FIRST : QV_MOMENT_SECOND];
+    c.beta3 *= r->old_scales[QV_MOMENT_SLOW];
+    if (method == QV_OPTIMIZER_ADAGRAD)
+        l->element.second = l->element.second * r->old_scales[QV_MOMENT_SECOND] + c.initial_second;
+    l->update = qv_step_advance(method, &c, l->gradient, &l->element);
+}
+
+/* The same for any vector, as qv_step_scalar() does it; lanes past `left` are skipped zeros. */
+QV_INLINE void advance_or_skip(qv_optimizer_method method, const qv_step_coefficients *c,
+                               const run *r, int64_t left, lanes *l) {
+    qv_step_element old = l->element;
+    advance(method, *c, r, l);
+    const vi present = vi_first_lanes(left);
+    const vf unscaled = c->unscale * l->stored_gradient, g = l->gradient;
+    l->skipped = ~(present & (unscaled * unscaled <= FLT_MAX) & (g * g <= FLT_MAX));
+    if (c->skip_zeros) l->skipped |= l->stored_gradient == 0.0f;
+    QV_EACH_MOMENT(moment) {
+        vf kept = *moment_of(&old, moment) * r->old_scales[moment];
+        if (moment == QV_MOMENT_SECOND) kept += vf_keep(present, vf_splat(c->initial_second));
+        vf *value = moment_of(&l->element, moment);
+        *value = vf_select(l->skipped, kept, *value);
+    }
+    l->update = vf_keep(~l->skipped, l->update);
+}
+
+QV_INLINE void store_lanes(qv_optimizer_method method, const qv_step_coefficients *c, const run *r,
+                           int64_t i, int64_t left, lanes *l, qv_block_summary *summary) {
     QV_EACH_MOMENT(moment) {
         if (!has_moment(method, r, moment)) continue;
-        const vf value = *moment_of(&a.element, moment);
+        const vf value = *moment_of(&l->element, moment);
         vf_store_as(QV_F32, r->new_moments[moment], i, left, value);
         summary->highest[moment] = vf_max(summary->highest[moment], value);
         if (moment != QV_MOMENT_SECOND)
             summary->lowest[moment] = vf_min(summary->lowest[moment], value);
     }
     if (qv_step_rounds_toward_zero(method)) {
-        vi_store(r->toward_zero + i, a.toward_zero);
-        summary->toward_zero |= a.toward_zero;
+        /* Its sign bit is clear exactly where the gradient has stopped. */
+        const vf margin = qv_lanes_scale_add(QV_STOPPED_GRADIENT, vf_abs(l->element.first),
+                                             (vf)((vi)l->gradient | INT32_MIN));
+        const vi to_nearest = (vi)margin | l->skipped;
+        vi_store(r->to_nearest + i, to_nearest);
+        summary->to_nearest &= to_nearest;
     }
-    vf param = qv_step_descend(c, a.element.param, a.update);
-    if (__builtin_expect(a.any_skipped, 0)) param = vf_select(a.skipped, a.element.param, param);
-    vf_store_as(QV_F32, r->param, i, left, param);
+    const vf param = qv_step_descend(c, l->element.param, l->update);
+    vf_store_as(QV_F32, r->param, i, left, vf_select(l->skipped, l->element.param, param));
 }
 
-QV_INLINE void update_whole_vectors(qv_optimizer_method method, qv_step_coefficients c, run r,
-                                    qv_block_summary *summary) {
+/* Steps whole vectors for as long as they are ordinary, and gives where it stopped. */
+QV_INLINE int64_t update_ordinary(qv_optimizer_method method, qv_step_coefficients c, run r,
+                                  qv_block_summary *summary) {
     qv_block_summary in_registers;
-    in_registers.toward_zero = vi_splat(0);
+    in_registers.to_nearest = vi_splat(-1);
     QV_EACH_MOMENT(moment) in_registers.lowest[moment] = in_registers.highest[moment] = vf_splat(0);
-    for (int64_t i = 0; i + QV_LANES <= r.count; i += QV_LANES)
-        update_vector(method, &c, &r, i, QV_LANES, &in_registers);
+    int64_t i = 0;
+    for (; !c.skip_zeros && i + QV_LANES <= r.count; i += QV_LANES) {
+        lanes l = load_lanes(method, c, &r, i, QV_LANES);
+        if (__builtin_expect(!is_ordinary(&c, &l), 0)) break;
+        advance(method, c, &r, &l);
+        store_lanes(method, &c, &r, i, QV_LANES, &l, &in_registers);
+    }
     *summary = in_registers;
+    return i;
 }
 
 static __attribute__((noinline)) void update_run(const qv_tensor_step *step, int64_t start,
@@ -170,10 +200,11 @@ static __attribute__((noinline)) void update_run(const qv_tensor_step *step, int
                                                  qv_block_summary *summary) {
     const run r = load_run(step, start, count, workspace);
     const qv_optimizer_method method = step->options->method;
+    int64_t done = 0;
     switch (method) { /* each gets a loop of its own */
 #define UPDATE_BY(constant)                                                                        \
     case constant:                                                                                 \
-        update_whole_vectors(constant, step->coefficients, r, summary);                            \
+        done = update_ordinary(constant, step->coefficients, r, summary);                          \
         break
         UPDATE_BY(QV_OPTIMIZER_ADAM);
         UPDATE_BY(QV_OPTIMIZER_LAMB);
@@ -185,8 +216,11 @@ static __attribute__((noinline)) void update_run(const qv_tensor_step *step, int
         UPDATE_BY(QV_OPTIMIZER_ADEMAMIX);
 #undef UPDATE_BY
     }
-    const int64_t left = count % QV_LANES;
-    if (left) update_vector(method, &step->coefficients, &r, count - left, left, summary);
+    for (int64_t i = done; i < count; i += QV_LANES) {
+        lanes l = load_lanes(method, step->coefficients, &r, i, count - i);
+        advance_or_skip(method, &step->coefficients, &r, count - i, &l);
+        store_lanes(method, &step->coefficients, &r, i, count - i, &l, summary);
+    }
     if (step->tensor->dtype != QV_F32) narrow(step, start, &r);
 }
 
@@ -235,13 +269,18 @@ static void measure_gradient(const qv_tensor_step *step, int64_t begin, int64_t 
 static float measure_run(qv_step_coefficients c, run r) {
     vf squares = {0};
     int64_t i = 0;
-    for (; i + QV_LANES <= r.count; i += QV_LANES) {
-        const vf update = advance(QV_OPTIMIZER_LAMB, &c, &r, i, QV_LANES).update;
-        squares = vf_fma(update, update, squares);
+    for (; !c.skip_zeros && i + QV_LANES <= r.count; i += QV_LANES) {
+        lanes l = load_lanes(QV_OPTIMIZER_LAMB, c, &r, i, QV_LANES);
+        if (__builtin_expect(!is_ordinary(&c, &l), 0)) break;
+        advance(QV_OPTIMIZER_LAMB, c, &r, &l);
+        squares = vf_fma(l.update, l.update, squares);
     }
-    const vf last =
-        i < r.count ? advance(QV_OPTIMIZER_LAMB, &c, &r, i, r.count - i).update : vf_splat(0);
-    return vf_sum_lanes(vf_fma(last, last, squares));
+    for (; i < r.count; i += QV_LANES) {
+        lanes l = load_lanes(QV_OPTIMIZER_LAMB, c, &r, i, r.count - i);
+        advance_or_skip(QV_OPTIMIZER_LAMB, &c, &r, r.count - i, &l);
+        squares = vf_fma(l.update, l.update, squares);
+    }
+    return vf_sum_lanes(squares);
 }
 
 static void measure_trust(const qv_tensor_step *step, int64_t begin, int64_t end,

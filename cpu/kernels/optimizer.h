@@ -27,7 +27,7 @@ typedef struct qv_step_workspace {
     float decoded[QV_MOMENT_COUNT][QV_MAX_BLOCK_SIZE + 128];
     float advanced[QV_MOMENT_COUNT][QV_MAX_BLOCK_SIZE + 128];
     float param[QV_MAX_BLOCK_SIZE + 128], grad[QV_MAX_BLOCK_SIZE + 128];
-    int32_t toward_zero[QV_MAX_BLOCK_SIZE]; /* a mask */
+    int32_t to_nearest[QV_MAX_BLOCK_SIZE]; /* not negative: the first moment rounds toward zero */
 } qv_step_workspace;
 
 typedef struct qv_optimizer_kernels {

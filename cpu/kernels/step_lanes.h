@@ -26,11 +26,6 @@ QV_INLINE vf qv_lanes_at_most(vf x, float limit) {
 
 #include "backend/step_rule.h"
 
-/* The lanes whose square isn't finite in a or in b: 2^64 and up, or NaN. */
-QV_INLINE vi vf_square_overflows(vf a, vf b) {
-    return vi_max((vi)vf_abs(a), (vi)vf_abs(b)) > ((127 + 64) << 23) - 1;
-}
-
 /* qv_round_bf16_stochastic() for counters that go up from `counter`. */
 QV_INLINE vf vf_round_bf16_stochastic(vf v, uint32_t counter) {
     vu noise = counter + (vu)vi_lane_numbers();

@@ -10,14 +10,13 @@
 /* Over a block's advanced moments, lane by lane. */
 typedef struct qv_block_summary {
     vf lowest[QV_MOMENT_COUNT], highest[QV_MOMENT_COUNT];
-    vi toward_zero;
+    vi to_nearest;
 } qv_block_summary;
 
 /* One moment's block on its way into the workspace, and an array to prefetch meanwhile. */
 typedef struct qv_block_load {
     const float *book;
     const uint8_t *codes;
-    float scale;
     float *decoded;
     const void *upcoming;
     int64_t upcoming_bytes; /* an element */
@@ -36,31 +35,27 @@ QV_INLINE qv_block_load qv_block_load_at(const qv_tensor_step *step, int moment,
                                          qv_step_workspace *workspace) {
     const qv_step_tensor *t = step->tensor;
     const void *upcoming = moment == QV_MOMENT_FIRST ? t->grad : t->param;
-    return (qv_block_load){
-        step->books[qv_book_of(moment)]->values, (const uint8_t *)t->moments[moment] + start,
-        *qv_scale_at(step, moment, start),       workspace->decoded[moment],
-        qv_element(upcoming, t->dtype, start),   qv_element_bytes(t->dtype)};
+    return (qv_block_load){step->books[qv_book_of(moment)]->values,
+                           (const uint8_t *)t->moments[moment] + start, workspace->decoded[moment],
+                           qv_element(upcoming, t->dtype, start), qv_element_bytes(t->dtype)};
 }
 
 QV_INLINE void qv_load_pair(const void *work, int64_t i) {
     const qv_block_load *load = work;
     qv_prefetch_pair(load->upcoming, i * load->upcoming_bytes);
-    vf_store(load->decoded + i, vf_look_up(load->book, load->codes + i) * load->scale);
-    i += QV_LANES;
-    vf_store(load->decoded + i, vf_look_up(load->book, load->codes + i) * load->scale);
+    qv_copy_entries(load->book, load->codes + i, load->decoded + i);
 }
 
-/* Decodes `count` elements from `start`, all in one block. */
+/* Looks up `count` elements from `start`, all in one block, and leaves their scale to the rule. */
 static void qv_load_block(const qv_tensor_step *step, int64_t start, int64_t count,
                           qv_step_workspace *workspace) {
     for (int moment = 0; moment < QV_MOMENT_COUNT; moment++) {
         if (!step->tensor->moments[moment]) continue;
         const qv_block_load load = qv_block_load_at(step, moment, start, workspace);
-        int64_t i = 0;
-        for (; i + QV_PAIR_LANES <= count; i += QV_PAIR_LANES) qv_load_pair(&load, i);
-        for (; i < count; i += QV_LANES)
-            vf_store(load.decoded + i,
-                     vf_decode(load.book, load.codes + i, count - i) * load.scale);
+        for (int64_t i = 0; i < count; i += QV_LANES) {
+            if (i % QV_PAIR_LANES == 0) qv_prefetch_pair(load.upcoming, i * load.upcoming_bytes);
+            vf_store(load.decoded + i, vf_decode(load.book, load.codes + i, count - i));
+        }
     }
 }
 
@@ -68,7 +63,7 @@ static void qv_load_block(const qv_tensor_step *step, int64_t start, int64_t cou
 static void qv_round_toward_zero(const float *book, const qv_step_workspace *workspace,
                                  int64_t count, float inverse_scale, uint8_t *codes) {
     for (int64_t i = 0; i < count; i += QV_LANES) {
-        const vi marked = vi_load(workspace->toward_zero + i);
+        const vi marked = vi_load(workspace->to_nearest + i) >= 0;
         if (!vi_any(marked)) continue;
         const vf x = vf_load(workspace->advanced[QV_MOMENT_FIRST] + i) * inverse_scale;
         const vf entry = vf_decode(book, codes + i, count - i);
@@ -104,7 +99,7 @@ static void qv_store_block(const qv_tensor_step *step, int64_t start, int64_t co
         qv_encode_block(encoder, source, (uint8_t *)t->moments[moment] + start, qv_load_pair,
                         &load);
     }
-    if (inverses[QV_MOMENT_FIRST] != 0 && vi_any(summary->toward_zero))
+    if (inverses[QV_MOMENT_FIRST] != 0 && vi_any(summary->to_nearest >= 0))
         qv_round_toward_zero(step->books[QV_CODE_BOOK_SIGNED]->values, workspace, count,
                              inverses[QV_MOMENT_FIRST],
                              (uint8_t *)t->moments[QV_MOMENT_FIRST] + start);

@@ -155,8 +155,9 @@ static step_job new_job(qv_call *call, const qv_optimizer_step_args *args) {
     job.first_spans = qv_scratch(call, tensors + 1, sizeof *job.first_spans);
     job.workspaces = qv_scratch(call, qv_parallel_workers(call, job.span_count, job.span_cost),
                                 sizeof *job.workspaces);
-    if (measures) job.sums = qv_scratch(call, job.span_count, sizeof *job.sums);
-    if (measures && !call->sizing) memset(job.sums, 0, (size_t)job.span_count * sizeof *job.sums);
+    const int64_t summed = measures ? job.span_count : 0;
+    job.sums = qv_scratch(call, summed, sizeof *job.sums);
+    if (!call->sizing) memset(job.sums, 0, (size_t)summed * sizeof *job.sums);
     return job;
 }
 

@@ -53,9 +53,13 @@ QV_INLINE qv_pair qv_begin_pair(qv_encoder encoder, vf v0, vf v1) {
         {2e8f * 56 / 55, 4e7f, 8e6f, 16e5f, 32e4f, 64e3f, 12800, 2560},
         {4e8f * 76 / 65, 8e7f, 16e6f, 32e5f, 64e4f, 128e3f, 25600, 5120}};
     const bool is_signed = encoder.book == QV_CODE_BOOK_SIGNED;
+    if (!is_signed && !encoder.second_moment) {
+        v0 = vf_max(v0, vf_splat(0));
+        v1 = vf_max(v1, vf_splat(0));
+    }
     const vf x0 = v0 * encoder.inverse_scale, x1 = v1 * encoder.inverse_scale;
     const vs top_bits = vs_pack((vi)x0 >> 16, (vi)x1 >> 16);
-    const vs magnitude = is_signed ? top_bits & 0x7fff : vs_max(top_bits, vs_splat(0));
+    const vs magnitude = is_signed ? top_bits & 0x7fff : top_bits;
     const vs d = vs_multiply_high(vs_excess(magnitude, EDGE_ORIGIN), EDGES_IN_65536);
 
     const vf table = vf_load(factors[encoder.book]);
@@ -69,7 +73,7 @@ QV_INLINE qv_pair qv_begin_pair(qv_encoder encoder, vf v0, vf v1) {
 QV_INLINE void qv_finish_pair(qv_encoder encoder, qv_pair pair, uint8_t *codes) {
     const bool is_signed = encoder.book == QV_CODE_BOOK_SIGNED;
     const vs n = pair.steps;
-    const vs units = is_signed ? vs_abs(pair.units) : vs_max(pair.units, vs_splat(0));
+    const vs units = is_signed ? vs_abs(pair.units) : pair.units;
     const vs position = (vs)((vus)units + (vus)n * 160);
     const vs fifths = (vs)((vus)vs_multiply_high(position, 58255) >> 5); /* position / 36 */
     const vs above_edge = vs_multiply_high(fifths, 13108);               /* fifths / 5 */
@@ -82,7 +86,7 @@ QV_INLINE void qv_finish_pair(qv_encoder encoder, qv_pair pair, uint8_t *codes) 
 
     /* The unsigned book has no level 1 by this count. The store turns -1 into code 0. */
     const vs code = is_signed ? QV_SIGNED_ZERO_CODE + vs_with_sign(level, pair.units) : level - 1;
-    vs_store_bytes(codes, encoder.keeps_positive ? vs_max(code, pair.least_code) : code);
+    vs_store_bytes(codes, encoder.second_moment ? vs_max(code, pair.least_code) : code);
 }
 
 #endif

@@ -61,8 +61,10 @@ QV_HOST_DEVICE void qv_step_correct_bias(qv_step_coefficients *c,
     if (options->bias_correction == QV_BIAS_CORRECTION_RATE) {
         c->rate = (float)(lr * c2 / c1);
     } else {
-        c->first_weight = (float)(1.0 / c1);
-        c->root_weight = (float)(1.0 / c2);
+        /* The whole fraction is multiplied by c1, which saves each element a product. */
+        c->slow_weight = (float)((double)c->slow_weight * c1);
+        c->root_weight = (float)(c1 / c2);
+        if (options->eps > 0.0) c->eps = (float)fmax(options->eps * c1, (double)FLT_MIN);
     }
 }
 

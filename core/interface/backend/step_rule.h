@@ -85,7 +85,7 @@ QV_HOST_DEVICE qv_lanes qv_step_advance(qv_optimizer_method method, const qv_ste
     }
     e->first = qv_lanes_scale_add(c->beta1, e->first, c->gain1 * g);
     e->second = qv_lanes_scale_add(c->beta2, e->second, c->gain2 * (g * g));
-    qv_lanes numerator = c->first_weight * e->first;
+    qv_lanes numerator = e->first;
     if (method == QV_OPTIMIZER_ADEMAMIX) {
         e->slow = qv_lanes_scale_add(c->beta3, e->slow, c->gain3 * g);
         numerator = qv_lanes_scale_add(c->slow_weight, e->slow, numerator);
