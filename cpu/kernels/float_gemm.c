@@ -55,7 +55,7 @@ QV_INLINE vi load_across(const qv_operand *operand, qv_dtype dtype, int64_t line
     const vf values =
         load_values(operand->data, dtype, start * operand->depth_stride + line, count);
     if (dtype != QV_I8 || !operand->depth_scales) return (vi)values;
-    return (vi)(values * (operand->depth_scales[start] / 127.0f));
+    return (vi)(values * (operand->depth_scales[start] * (1.0f / 127.0f)));
 }
 
 #include "kernels/gemm/pack.h"
@@ -118,7 +118,7 @@ const qv_gemm_kernels QV_TIERED(qv_float_gemm) = {
     .tile_rows = TILE_ROWS,
     .tile_columns = TILE_COLUMNS,
     .block_columns = BLOCK_COLUMNS,
-    .direct_rows = 12,
+    .direct_rows = 20,
     .pack_left = pack_left,
     .pack_right = pack_right,
     .multiply_tile = multiply_tile,

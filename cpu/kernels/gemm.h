@@ -56,7 +56,9 @@ typedef struct qv_gemm_kernels {
     int32_t tile_rows, tile_columns;
     int32_t block_columns; /* as many as keep a right block in the L2 cache */
     int32_t direct_rows;   /* up to this many, packing the right operand doesn't pay */
-    int32_t float_depth;   /* int8: one row up to this deep is as fast without being quantized */
+    /* For int8: when quantizing the left operand gains nothing over the float GEMM. */
+    int32_t float_depth; /* one row, up to this deep */
+    int32_t float_width; /* any rows, if depth or columns are fewer than this */
     void (*pack_left)(const qv_operand *left, qv_block block, int32_t *packed);
     void (*pack_right)(const qv_operand *right, qv_block block, int32_t *packed);
     void (*multiply_tile)(const int32_t *left, const int32_t *panel, int64_t depth, qv_sums sums);

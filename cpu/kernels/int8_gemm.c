@@ -154,6 +154,7 @@ const qv_gemm_kernels QV_TIERED(qv_int8_gemm) = {
     .block_columns = BLOCK_COLUMNS,
     .direct_rows = DIRECT,
     .float_depth = QV_LANES >= 8 ? 1024 : 0,
+    .float_width = WORD_VALUES == 4 ? 32 : 192,
     .pack_left = pack_left,
     .pack_right = pack_right,
     .multiply_tile = multiply_tile,

@@ -8,14 +8,12 @@
  * float product runs over all the columns with the rest masked, which needs no scratch. */
 enum { GATHERED_SHARE = 8 };
 
-/* Quantizing a row costs about as much as a float product with this many weight rows. */
-enum { FEWEST_INT8_OUTPUTS = 32 };
-
 static bool quantizes_activations(const qv_call *call, const qv_int8_linear_args *args) {
     if (args->mode != QV_INT8_AUTO) return args->mode == QV_INT8_LLM_INT8;
     const qv_int8_layer *layer = &args->layer;
-    if (layer->m == 1 && layer->k <= qv_kernels(call)->int8_gemm->float_depth) return false;
-    return layer->n >= FEWEST_INT8_OUTPUTS;
+    const qv_gemm_kernels *gemm = qv_kernels(call)->int8_gemm;
+    if (layer->m == 1 && layer->k <= gemm->float_depth) return false;
+    return qv_min(layer->n, layer->k) >= gemm->float_width;
 }
 
 static qv_int8_quantize_args quantized_in_scratch(qv_call *call, qv_dtype dtype, const void *x,

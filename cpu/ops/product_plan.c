@@ -9,6 +9,7 @@ enum {
     DIRECT_BLOCK_BYTES = 256 << 10,
     LINE_WORDS = QV_CACHE_LINE / 4,
     MAX_DIRECT_COLUMNS = 1024,
+    MAX_WIDENING = 4,
     SPAN_DEPTH = 65536,
     WORDS_PER_COST = 8 /* multiplied in the time that a simple loop takes for one value */
 };
@@ -59,8 +60,13 @@ static void plan_blocks(qv_product_plan *plan, const qv_product *product, int64_
         plan->block_columns = even_part(product->n, qv_max(cached, 16), threads, 16);
         return;
     }
+    /* A shallow product is mostly stores, which go faster in long rows. */
+    const int64_t widening =
+        qv_min(qv_block_depth(gemm) / qv_max(product->main.depth, 1), MAX_WIDENING);
+    const int64_t most_columns =
+        gemm->block_columns * qv_max(widening, 1) / (product->gated ? 2 : 1);
+    most_rows /= qv_max(widening, 1);
     const bool many_rows = plan->chunk_rows >= 2 * threads * most_rows;
-    const int64_t most_columns = gemm->block_columns / (product->gated ? 2 : 1);
     plan->block_columns =
         even_part(product->n, most_columns, many_rows ? 1 : threads, gemm->tile_columns);
     const int64_t column_blocks = qv_divide_up(product->n, plan->block_columns);

@@ -87,9 +87,16 @@ QV_INLINE void pack_right_along(const qv_operand *right, qv_dtype dtype, qv_bloc
 QV_INLINE void pack_right_across(const qv_operand *right, qv_dtype dtype, qv_block block,
                                  int32_t *packed) {
     const qv_operand source = *right; /* a copy, which the stores can't alias */
+    const int64_t bytes = qv_element_bytes(dtype);
+    enum { ROWS_AHEAD = 12 };
     for (int64_t word = 0; word < packed_words(block.depth); word++) {
         const int64_t at = word * WORD_VALUES;
         int32_t *words = packed + word * TILE_COLUMNS;
+        for (int64_t row = at + ROWS_AHEAD; row < at + ROWS_AHEAD + WORD_VALUES; row++) {
+            const int64_t first = (block.start + row) * source.depth_stride + block.line;
+            for (int64_t i = 0; i < block.lines * bytes; i += QV_CACHE_LINE)
+                qv_prefetch(source.data, first * bytes + i);
+        }
         for (int64_t tile = 0; tile < block.lines; tile += TILE_COLUMNS) {
             QV_UNROLL
             for (int64_t lane = 0; lane < TILE_COLUMNS; lane += QV_LANES) {
