@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -54,8 +55,11 @@ def _step(make: optim.MakeOptimizer, settings: Settings, scale: int) -> tuple[Co
 
 
 def _quantize(settings: Settings, scale: int) -> tuple[Contender, int]:
-    x = torch.randn(scale * settings.size(8 << 20))
-    return optim.blockwise_contenders(x)[0], x.nbytes
+    # From 32 MiB on, malloc maps each output afresh, and page faults would be timed at one size
+    # only. So the sizes stay below that, and the small inputs rotate to stay out of the cache.
+    inputs = [torch.randn(scale * settings.size(3_000_000)) for _ in range(10 // scale)]
+    turns = itertools.cycle([optim.blockwise_contenders(x)[0] for x in inputs])
+    return Contender(lambda: next(turns).call(), next(turns).error), inputs[0].nbytes
 
 
 def _mlp(settings: Settings, scale: int) -> tuple[Contender, int]:
