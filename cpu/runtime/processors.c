@@ -55,7 +55,8 @@ int32_t qv_cgroup_processors(const char *membership, const char *root) {
     if (!file) return INT32_MAX;
     /* Lines read "id:controllers:group", with no controllers in v2. */
     for (char line[PATH_BYTES]; fgets(line, sizeof line, file);) {
-        line[strcspn(line, "\n")] = '\0';
+        char *newline = strchr(line, '\n');
+        if (newline) *newline = '\0';
         char *controllers = strchr(line, ':');
         char *group = controllers ? strchr(controllers + 1, ':') : NULL;
         if (!group) continue;

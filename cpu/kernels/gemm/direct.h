@@ -7,8 +7,8 @@
 enum { BLOCK_VALUES = QV_BLOCK_WORDS * WORD_VALUES };
 
 #define EACH_DOT(row, column)                                                                      \
-    QV_UNROLL for (int64_t column = 0; column < QV_DIRECT_COLUMNS; column++)                       \
-        QV_UNROLL for (int64_t row = 0; row < rows; row++)
+    QV_UNROLL for (int64_t column = 0; (column) < QV_DIRECT_COLUMNS; (column)++)                   \
+        QV_UNROLL for (int64_t row = 0; (row) < rows; (row)++)
 
 typedef sum_vector direct_dots[DIRECT_TILE_ROWS][QV_DIRECT_COLUMNS];
 

@@ -4,8 +4,8 @@
 #define QV_CPU_KERNELS_GEMM_TILE_H
 
 #define EACH_TILE_VECTOR(row, vector)                                                              \
-    QV_UNROLL for (int64_t row = 0; row < TILE_ROWS; row++)                                        \
-        QV_UNROLL for (int64_t vector = 0; vector < TILE_VECTORS; vector++)
+    QV_UNROLL for (int64_t row = 0; (row) < TILE_ROWS; (row)++)                                    \
+        QV_UNROLL for (int64_t vector = 0; (vector) < TILE_VECTORS; (vector)++)
 
 typedef sum_vector tile_sums[TILE_ROWS][TILE_VECTORS];
 
