@@ -13,7 +13,7 @@ import quaver.torch as qt
 from bench import hardware
 from bench.case import Settings
 from bench.peers import Layer
-from quaver._names import Backward, Mode
+from quaver import Backward, Mode
 
 BACKWARDS: tuple[Backward, ...] = ("float", "int8")
 # Int8 rounding costs about 0.01 on the standard input; twice that is a wrong output.

@@ -13,7 +13,7 @@ import quaver.torch as qt
 from bench import peers
 from bench.case import OURS, Result, Row, Settings, cost, worst
 from bench.timing import Contender, relative_error, time_in_turns
-from quaver._names import Activation
+from quaver import Activation
 
 ACTIVATIONS: tuple[Activation, ...] = ("gelu_approx", "sqrelu")
 EAGER = "eager"

@@ -9,7 +9,7 @@ import torch
 
 from bench import mlp
 from bench.case import OURS, Case, Goal, Row, Settings, cost, speedup
-from quaver._names import Activation
+from quaver import Activation
 
 ERROR_LIMIT = 1e-5
 

@@ -14,7 +14,7 @@ from bench.case import Case, Goal, Result, Row, Settings, across_shapes, cost, s
 from bench.linear import BACKWARDS, ERROR_LIMIT, Weights, forward_calls, standard_input
 from bench.peers import Layer
 from bench.timing import Contender, replayed, rotating, time_in_turns
-from quaver._names import Mode
+from quaver import Mode
 
 SHAPES = ((4096, 4096), (4096, 14336), (14336, 4096))
 DTYPES = {"f16": torch.float16, "bf16": torch.bfloat16}

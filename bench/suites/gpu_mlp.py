@@ -9,7 +9,7 @@ import torch
 
 from bench import mlp, peers
 from bench.case import NO_GOAL, OURS, Case, Goal, Row, Settings, cost, fastest, speedup
-from quaver._names import Activation
+from quaver import Activation
 
 ERROR_LIMIT = 1e-2
 # (rows, width): the speed over PyTorch by activation, and the time over the bare GEMMs'.

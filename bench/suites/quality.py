@@ -18,7 +18,7 @@ import quaver.torch as qt
 from bench import peers
 from bench.case import OURS, Case, Goal, Result, Row, Settings, UnavailableError, cost
 from bench.models import DISTILGPT2, GPT2, SMOLLM2, example
-from quaver._names import Mode
+from quaver import Mode
 
 SCORED_TOKENS = 20480
 MODES: tuple[Mode, ...] = ("llm_int8", "auto")

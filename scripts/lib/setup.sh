@@ -122,7 +122,8 @@ need_python_packages() {
     need_venv
     "$python" -m pip install --no-index "$@" &>/dev/null && return
     say "installing $*"
-    quietly "$python" -m pip install "$@" || fail "pip couldn't install $*"
+    # Compiling all of torch to bytecode would take longer than installing it.
+    quietly "$python" -m pip install --no-compile "$@" || fail "pip couldn't install $*"
 }
 
 # Any torch that is already in the environment is kept.

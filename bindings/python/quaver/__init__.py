@@ -11,6 +11,9 @@ from quaver._array_ops import code_book as code_book
 from quaver._context import Context as Context
 from quaver._context import info as info
 from quaver._int8_weight import Int8Weight as Int8Weight
+from quaver._names import Activation as Activation
+from quaver._names import Backward as Backward
+from quaver._names import Mode as Mode
 from quaver._optimizer import Optimizer as Optimizer
 from quaver._tensor import Tensor as Tensor
 from quaver._tensor import asarray as asarray

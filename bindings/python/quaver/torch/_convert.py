@@ -153,7 +153,8 @@ def _parent_reads_weight(model: nn.Module, name: str) -> bool:
         return False  # only on the path that _leave_fast_paths closes
     if getattr(parent, "slow_but_exact", None) is False:
         return False  # BLOOM, only with that debugging switch on
-    return child in _children_read_directly(parent.__class__)
+    kind: type = parent.__class__
+    return child in _children_read_directly(kind)
 
 
 @functools.cache
