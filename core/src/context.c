@@ -187,8 +187,8 @@ static qv_status wait_for_stream(void *job) {
 
 qv_status qv_context_synchronize(qv_context *context) {
     QV_TRY(qv_require("context", context));
-    if (!context->cuda) return QV_OK;
-    wait_job job = {.runtime = context->cuda->runtime};
+    wait_job job = {.runtime = context->cuda ? context->cuda->runtime : NULL};
+    if (!job.runtime) return QV_OK;
     const qv_backend *backend = qv_prepare_call(context, context->device, &job.call);
     return qv_with_device(backend, &job.call, wait_for_stream, &job);
 }

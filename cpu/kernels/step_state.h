@@ -5,7 +5,8 @@
 #include "kernels/book_codec.h"
 #include "kernels/optimizer.h"
 
-#define QV_EACH_MOMENT(moment) QV_UNROLL for (int moment = 0; moment < QV_MOMENT_COUNT; moment++)
+#define QV_EACH_MOMENT(moment)                                                                     \
+    QV_UNROLL for (int moment = 0; (moment) < QV_MOMENT_COUNT; (moment)++)
 
 /* Over a block's advanced moments, lane by lane. */
 typedef struct qv_block_summary {
