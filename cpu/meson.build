@@ -66,7 +66,7 @@ if cpu_family == 'x86_64'
       'emulated': emulate_tiers,
     },
     'avx512': {
-      'vectors': ['-DQV_LANES=16'] + (emulate_tiers ? [] : ['-DQV_SIMD_AVX512']),
+      'vectors': ['-DQV_LANES=16', '-DQV_SIMD_AVX512'],
       'needs': avx512,
       'emulated': emulate_tiers,
     },

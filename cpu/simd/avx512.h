@@ -2,7 +2,11 @@
 #ifndef QV_CPU_SIMD_AVX512_H
 #define QV_CPU_SIMD_AVX512_H
 
+#ifdef QV_EMULATED
+#include "simd/avx512_emulated.h"
+#else
 #include <immintrin.h>
+#endif
 
 QV_INLINE vf vf_fma(vf a, vf b, vf c) {
     return _mm512_fmadd_ps(a, b, c);

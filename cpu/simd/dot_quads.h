@@ -17,19 +17,11 @@ QV_INLINE vi vi_dot_quads(vi sum, vi a, vi b) {
 
 #define QV_QUAD_FLIP (-0x7f7f7f80) /* 0x80 in each byte */
 
-#ifdef QV_EMULATED
+#if defined(QV_EMULATED) && QV_LANES == 8
 #include <simde/x86/avx512/dpbusd.h>
+#define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#endif
 
-static __attribute__((noinline)) vi vi_dot_quads(vi sum, vi a, vi b) {
-    simde__m256i sums[QV_LANES / 8], signed_bytes[QV_LANES / 8], unsigned_bytes[QV_LANES / 8];
-    vi_store(sums, sum);
-    vi_store(signed_bytes, a);
-    vi_store(unsigned_bytes, b);
-    for (int i = 0; i < QV_LANES / 8; i++)
-        sums[i] = simde_mm256_dpbusd_epi32(sums[i], unsigned_bytes[i], signed_bytes[i]);
-    return vi_load(sums);
-}
-#else
 QV_INLINE vi vi_dot_quads(vi sum, vi a, vi b) {
 #if QV_LANES == 16
     return (vi)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)b, (__m512i)a);
@@ -37,7 +29,6 @@ QV_INLINE vi vi_dot_quads(vi sum, vi a, vi b) {
     return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)b, (__m256i)a);
 #endif
 }
-#endif
 
 #endif
 

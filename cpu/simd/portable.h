@@ -1,4 +1,4 @@
-/* The primitives in plain C, a lane at a time: the scalar tier, and emulated tiers of any width. */
+/* The primitives in plain C, a lane at a time, for the scalar tier. */
 #ifndef QV_CPU_SIMD_PORTABLE_H
 #define QV_CPU_SIMD_PORTABLE_H
 
