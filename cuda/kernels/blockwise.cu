@@ -195,7 +195,6 @@ QV_LAUNCHER qv_launch_blockwise_dequantize(const qv_gpu *gpu,
 
 QV_LAUNCHER qv_launch_finite_mean(const qv_gpu *gpu, const qv_finite_mean_args *args,
                                   qv_mean_part *parts) {
-    const cudaError_t error = launch(gpu, {QV_MEAN_PARTS, THREADS}, sum_finite, *args, parts);
-    if (error != cudaSuccess) return error;
+    QV_RETURN_ON_ERROR(launch(gpu, {QV_MEAN_PARTS, THREADS}, sum_finite, *args, parts));
     return launch(gpu, {1, QV_MEAN_PARTS}, finish_mean, parts, args->mean);
 }

@@ -209,15 +209,14 @@ QV_LAUNCHER qv_launch_upload(const qv_gpu *gpu, const void *source, void *destin
 }
 
 QV_LAUNCHER qv_launch_measure_gradients(const qv_gpu *gpu, const qv_step_plan *plan) {
-    cudaError_t error = cudaSuccess;
     if (plan->tile_count > 0) {
         const unsigned grid = unsigned(ceil_div(plan->tile_count, WARPS));
-        error = launch(gpu, {grid, THREADS}, measure_tiles, *plan);
+        QV_RETURN_ON_ERROR(launch(gpu, {grid, THREADS}, measure_tiles, *plan));
     }
-    if (error == cudaSuccess && plan->tensor_count > 0) {
-        error = launch(gpu, {plan->tensor_count, SUM_THREADS}, measure_tensors, *plan);
+    if (plan->tensor_count > 0) {
+        QV_RETURN_ON_ERROR(launch(gpu, {plan->tensor_count, SUM_THREADS}, measure_tensors, *plan));
     }
-    return error == cudaSuccess ? launch(gpu, {1, SUM_THREADS}, measure_list, *plan) : error;
+    return launch(gpu, {1, SUM_THREADS}, measure_list, *plan);
 }
 
 QV_LAUNCHER qv_launch_prepare_rules(const qv_gpu *gpu, const qv_step_plan *plan) {
