@@ -1,12 +1,17 @@
 /* The int8 layer and its gradients. */
+#include <math.h>
 #include <string.h>
 
 #include "ops/epilogue.h"
 #include "ops/outliers.h"
 
-/* Where fewer than one column in this many is an outlier, those columns are gathered. Otherwise the
- * float product runs over all the columns with the rest masked, which needs no scratch. */
-enum { GATHERED_SHARE = 8 };
+/* How many outlier columns may be gathered: half of all, or what fits a quarter of the call's
+ * scratch allowance. With more, the float product runs over all columns with the rest masked. */
+static int64_t most_gathered(const qv_int8_layer *layer) {
+    const double m = (double)layer->m, n = (double)layer->n, k = (double)layer->k;
+    const double column_bytes = m * (double)qv_element_bytes(layer->dtype) + sizeof(int64_t);
+    return (int64_t)fmin((n * k + m * k + m * n) / 2 / column_bytes, k / 2);
+}
 
 static bool quantizes_activations(const qv_call *call, const qv_int8_linear_args *args) {
     if (args->mode != QV_INT8_AUTO) return args->mode == QV_INT8_LLM_INT8;
@@ -25,12 +30,12 @@ static qv_int8_quantize_args quantized_in_scratch(qv_call *call, qv_dtype dtype,
 }
 
 /* Quantizes x, and returns the float term of its outlier columns. */
-static qv_term split_outliers(qv_call *call, qv_int8_quantize_args x, const int8_t *weight_codes) {
-    const int64_t k = x.columns, capacity = k / GATHERED_SHARE;
+static qv_term split_outliers(qv_call *call, qv_int8_quantize_args x, const qv_int8_layer *layer) {
+    const int64_t k = x.columns, capacity = most_gathered(layer);
     x.outliers = qv_scratch(call, k, 1);
     int64_t *indices = qv_scratch(call, capacity, sizeof *indices);
     void *gathered = qv_scratch(call, x.rows * capacity, (size_t)qv_element_bytes(x.dtype));
-    qv_term term = {qv_rows_of(x.x, x.dtype, k), qv_rows_of(weight_codes, QV_I8, k), k};
+    qv_term term = {qv_rows_of(x.x, x.dtype, k), qv_rows_of(layer->codes, QV_I8, k), k};
     if (call->sizing) return term;
 
     qv_quantize_each_row(call, &x, NULL);
@@ -60,7 +65,7 @@ qv_status qv_cpu_int8_linear(qv_call *call, const qv_int8_linear_args *args) {
             quantized_in_scratch(call, layer.dtype, args->x, layer.m, layer.k, layer.m);
         x.threshold = args->threshold;
         if (x.threshold > 0.0f) {
-            product.outliers = split_outliers(call, x, layer.codes);
+            product.outliers = split_outliers(call, x, &layer);
             product.most_outliers = layer.k;
         } else {
             qv_quantize_each_row(call, &x, NULL);
