@@ -34,6 +34,7 @@ static qv_status describe_current_gpu(qv_call *call, int arch_cap, qv_cuda_sessi
     if (error != cudaSuccess) return unavailable(call, error);
     if (arch_cap != 0 && arch_cap < session->gpu.arch) session->gpu.arch = arch_cap;
     session->gpu.sm_count = properties.multiProcessorCount;
+    session->gpu.max_shared_bytes = (int)properties.sharedMemPerBlockOptin;
     (void)snprintf(session->description, sizeof session->description,
                    "%s (compute capability %d.%d)", properties.name, properties.major,
                    properties.minor);

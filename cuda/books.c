@@ -27,8 +27,7 @@ static cudaError_t upload_books(const qv_gpu_book **books) {
     fill_book(&host_books[QV_CODE_BOOK_SIGNED], qv_dynamic_book(QV_CODE_BOOK_SIGNED));
     fill_book(&host_books[QV_CODE_BOOK_UNSIGNED], qv_dynamic_book(QV_CODE_BOOK_UNSIGNED));
 
-    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    (void)cudaThreadExchangeStreamCaptureMode(&mode);
+    const enum cudaStreamCaptureMode mode = qv_swap_capture_mode(cudaStreamCaptureModeRelaxed);
     void *memory = NULL;
     cudaError_t error = cudaMalloc(&memory, sizeof host_books);
     if (error == cudaSuccess) error = copy_books(memory);
@@ -37,7 +36,7 @@ static cudaError_t upload_books(const qv_gpu_book **books) {
     } else {
         (void)cudaFree(memory);
     }
-    (void)cudaThreadExchangeStreamCaptureMode(&mode);
+    (void)qv_swap_capture_mode(mode);
     return error;
 }
 

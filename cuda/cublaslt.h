@@ -1,5 +1,5 @@
-/* The part of cuBLASLt that Quaver calls, found at run time. Declared here, from its manual, so that
- * building needs no cuBLAS. The interface is the same in versions 12 and 13. */
+/* The part of cuBLASLt that Quaver calls, found at run time. Declared here, from its manual, so
+ * that building needs no cuBLAS. The interface is the same in versions 12 and 13. */
 #ifndef QV_CUDA_CUBLASLT_H
 #define QV_CUDA_CUBLASLT_H
 
@@ -10,6 +10,8 @@
 enum {
     LT_SUCCESS = 0,
     LT_ALLOC_FAILED = 3,
+    LT_INVALID_VALUE = 7,
+    LT_NOT_SUPPORTED = 15,
 
     LT_COMPUTE_32F = 68,
     LT_COMPUTE_32I = 72,
@@ -45,7 +47,8 @@ typedef struct qv_cublaslt {
     int (*create_operation)(void **operation, int compute_type, cudaDataType scale_type);
     int (*set_operation)(void *operation, int attribute, const void *value, size_t bytes);
     int (*destroy_operation)(void *operation);
-    int (*create_layout)(void **layout, cudaDataType type, uint64_t rows, uint64_t columns, int64_t pitch);
+    int (*create_layout)(void **layout, cudaDataType type, uint64_t rows, uint64_t columns,
+                         int64_t pitch);
     int (*destroy_layout)(void *layout);
     int (*create_preference)(void **preference);
     int (*set_preference)(void *preference, int attribute, const void *value, size_t bytes);

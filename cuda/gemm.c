@@ -44,16 +44,26 @@ static uint32_t alignment_of(const void *pointer, int64_t pitch_bytes) {
 static plan_key key_of(const qv_gpu *gpu, const qv_gemm *gemm, int heuristic, bool allow_tf32) {
     const bool integer = gemm->dtype == QV_I8;
     const int64_t bytes = dtype_bytes(gemm->dtype);
-    const int float_compute = allow_tf32 && gemm->dtype == QV_F32 ? LT_COMPUTE_32F_FAST_TF32 : LT_COMPUTE_32F;
+    const int float_compute =
+        allow_tf32 && gemm->dtype == QV_F32 ? LT_COMPUTE_32F_FAST_TF32 : LT_COMPUTE_32F;
     return (plan_key){
-        .m = gemm->m, .n = gemm->n, .k = gemm->k,
+        .m = gemm->m,
+        .n = gemm->n,
+        .k = gemm->k,
         .pitches = {gemm->b_pitch, gemm->a_pitch, gemm->c_pitch},
-        .alignments = {alignment_of(gemm->b, gemm->b_pitch * bytes), alignment_of(gemm->a, gemm->a_pitch * bytes),
-                       alignment_of(gemm->c, gemm->c_pitch * (integer ? 4 : bytes) | (int64_t)(uintptr_t)gemm->bias)},
-        .device = gpu->device, .arch = gpu->arch, .dtype = (int32_t)gemm->dtype,
+        .alignments = {alignment_of(gemm->b, gemm->b_pitch * bytes),
+                       alignment_of(gemm->a, gemm->a_pitch * bytes),
+                       alignment_of(gemm->c, gemm->c_pitch * (integer ? 4 : bytes) |
+                                                 (int64_t)(uintptr_t)gemm->bias)},
+        .device = gpu->device,
+        .arch = gpu->arch,
+        .dtype = (int32_t)gemm->dtype,
         .compute_type = integer ? LT_COMPUTE_32I : float_compute,
-        .a_transposed = gemm->a_transposed, .b_transposed = gemm->b_transposed,
-        .has_bias = gemm->bias != NULL, .heuristic = heuristic < 0 ? 0 : heuristic, .used = 1,
+        .a_transposed = gemm->a_transposed,
+        .b_transposed = gemm->b_transposed,
+        .has_bias = gemm->bias != NULL,
+        .heuristic = heuristic < 0 ? 0 : heuristic,
+        .used = 1,
     };
 }
 
@@ -75,19 +85,28 @@ static int describe(descriptors *d, const plan_key *key, const void *bias) {
     const cudaDataType type = types[key->dtype];
     const int32_t epilogue = LT_EPILOGUE_BIAS;
     const qv_cublaslt *lt = d->lt;
-    int status = lt->create_operation(&d->operation, key->compute_type, integer ? CUDA_R_32I : CUDA_R_32F);
-    if (!status) status = lt->set_operation(d->operation, LT_DESC_TRANSA, &key->b_transposed, sizeof(int32_t));
-    if (!status) status = lt->set_operation(d->operation, LT_DESC_TRANSB, &key->a_transposed, sizeof(int32_t));
-    if (!status && bias) status = lt->set_operation(d->operation, LT_DESC_EPILOGUE, &epilogue, sizeof epilogue);
-    if (!status && bias) status = lt->set_operation(d->operation, LT_DESC_BIAS_POINTER, (const void *)&bias, sizeof bias);
+    int status =
+        lt->create_operation(&d->operation, key->compute_type, integer ? CUDA_R_32I : CUDA_R_32F);
+    if (!status)
+        status =
+            lt->set_operation(d->operation, LT_DESC_TRANSA, &key->b_transposed, sizeof(int32_t));
+    if (!status)
+        status =
+            lt->set_operation(d->operation, LT_DESC_TRANSB, &key->a_transposed, sizeof(int32_t));
+    if (!status && bias)
+        status = lt->set_operation(d->operation, LT_DESC_EPILOGUE, &epilogue, sizeof epilogue);
+    if (!status && bias)
+        status =
+            lt->set_operation(d->operation, LT_DESC_BIAS_POINTER, (const void *)&bias, sizeof bias);
     const int64_t extents[3][2] = {
         {key->b_transposed ? key->k : key->n, key->b_transposed ? key->n : key->k},
         {key->a_transposed ? key->m : key->k, key->a_transposed ? key->k : key->m},
         {key->n, key->m},
     };
     for (int i = 0; i < 3 && !status; i++) {
-        status = lt->create_layout(&d->layouts[i], i == 2 && integer ? CUDA_R_32I : type,
-                                   (uint64_t)extents[i][0], (uint64_t)extents[i][1], key->pitches[i]);
+        status =
+            lt->create_layout(&d->layouts[i], i == 2 && integer ? CUDA_R_32I : type,
+                              (uint64_t)extents[i][0], (uint64_t)extents[i][1], key->pitches[i]);
     }
     return status;
 }
@@ -102,10 +121,14 @@ static void discard(descriptors *d) {
 static int state_preferences(const qv_cublaslt *lt, void *preference, const plan_key *key) {
     const uint64_t workspace = key->arch >= 90 ? HOPPER_WORKSPACE_BYTES : WORKSPACE_BYTES;
     const uint32_t reduction = LT_REDUCTION_IN_COMPUTE_TYPE; /* never 16-bit partial sums */
-    int status = lt->set_preference(preference, LT_PREF_MAX_WORKSPACE_BYTES, &workspace, sizeof workspace);
-    if (!status) status = lt->set_preference(preference, LT_PREF_REDUCTION_SCHEME_MASK, &reduction, sizeof reduction);
+    int status =
+        lt->set_preference(preference, LT_PREF_MAX_WORKSPACE_BYTES, &workspace, sizeof workspace);
+    if (!status)
+        status = lt->set_preference(preference, LT_PREF_REDUCTION_SCHEME_MASK, &reduction,
+                                    sizeof reduction);
     for (int i = 0; i < 4 && !status; i++) {
-        status = lt->set_preference(preference, LT_PREF_MIN_ALIGNMENT_A_BYTES + i, &key->alignments[i < 3 ? i : 2], sizeof(uint32_t));
+        status = lt->set_preference(preference, LT_PREF_MIN_ALIGNMENT_A_BYTES + i,
+                                    &key->alignments[i < 3 ? i : 2], sizeof(uint32_t));
     }
     return status;
 }
@@ -116,10 +139,13 @@ static int make_plan(const descriptors *d, plan *made) {
     int found = 0;
     int status = d->lt->create_preference(&preference);
     if (!status) status = state_preferences(d->lt, preference, &made->key);
-    /* A refusal here only means that it has no kernel for this product. */
-    if (!status && d->lt->get_candidates(d->handle, d->operation, d->layouts[0], d->layouts[1], d->layouts[2],
-                                         d->layouts[2], preference, made->key.heuristic + 1, candidates, &found) != LT_SUCCESS) {
-        found = 0;
+    if (!status) {
+        status = d->lt->get_candidates(d->handle, d->operation, d->layouts[0], d->layouts[1],
+                                       d->layouts[2], d->layouts[2], preference,
+                                       made->key.heuristic + 1, candidates, &found);
+        if (status) found = 0;
+        /* These only mean that it has no kernel for this product. */
+        if (status == LT_NOT_SUPPORTED || status == LT_INVALID_VALUE) status = LT_SUCCESS;
     }
     if (preference) d->lt->destroy_preference(preference);
     made->found = found > 0 && candidates[found - 1].state == LT_SUCCESS;
@@ -143,11 +169,14 @@ static qv_status find_plan(qv_call *call, descriptors *d, const qv_gemm *gemm, p
     return QV_OK;
 }
 
-static qv_status run_plan(qv_call *call, const descriptors *d, const qv_gemm *gemm, const plan *chosen) {
-    if (!chosen->found) {
-        QV_LAUNCH(call, qv_launch_plain_gemm, gemm);
-        return QV_OK;
-    }
+static qv_status run_plainly(qv_call *call, const qv_gemm *gemm) {
+    QV_LAUNCH(call, qv_launch_plain_gemm, gemm);
+    return QV_OK;
+}
+
+static qv_status run_plan(qv_call *call, const descriptors *d, const qv_gemm *gemm,
+                          const plan *chosen) {
+    if (!chosen->found) return run_plainly(call, gemm);
     const size_t mark = call->scratch_used;
     const size_t bytes = chosen->candidate.workspace_bytes;
     void *workspace = qv_scratch(call, (int64_t)bytes, 1);
@@ -157,11 +186,13 @@ static qv_status run_plan(qv_call *call, const descriptors *d, const qv_gemm *ge
     const int32_t integer_one = 1;
     const int32_t zero = 0; /* in either type */
     const void *alpha = gemm->dtype == QV_I8 ? (const void *)&integer_one : (const void *)&one;
-    return qv_cublaslt_check(call,
-        d->lt->matmul(d->handle, d->operation, alpha, gemm->b, d->layouts[0], gemm->a, d->layouts[1], &zero, gemm->c,
-                      d->layouts[2], gemm->c, d->layouts[2], &chosen->candidate.algorithm, bytes ? workspace : NULL,
-                      bytes, (cudaStream_t)call->stream),
-        "a matrix product");
+    const int status = d->lt->matmul(d->handle, d->operation, alpha, gemm->b, d->layouts[0],
+                                     gemm->a, d->layouts[1], &zero, gemm->c, d->layouts[2], gemm->c,
+                                     d->layouts[2], &chosen->candidate.algorithm,
+                                     bytes ? workspace : NULL, bytes, (cudaStream_t)call->stream);
+    /* Some limits, such as those of a grid, show only now. */
+    return status == LT_NOT_SUPPORTED ? run_plainly(call, gemm)
+                                      : qv_cublaslt_check(call, status, "a matrix product");
 }
 
 static bool cublaslt_takes(const plan_key *key) {

@@ -152,9 +152,8 @@ qv_status qv_cpu_int8_backward_weight(qv_call *call, const qv_int8_backward_weig
     const size_t scratch_mark = call->scratch_used;
     const qv_int8_quantize_args grad =
         quantized_in_scratch(call, args->dtype, args->grad_z, args->m, args->n, args->n);
-    qv_int8_quantize_args x =
+    const qv_int8_quantize_args x =
         quantized_in_scratch(call, args->dtype, args->x, args->m, args->k, args->k);
-    x.threshold = args->threshold;
     QV_TRY(qv_cpu_int8_quantize_columns(call, &grad));
     QV_TRY(qv_cpu_int8_quantize_columns(call, &x));
     const qv_product product = {

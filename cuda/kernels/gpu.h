@@ -17,6 +17,7 @@ typedef struct qv_gpu {
     int device;
     int arch; /* the lowest of the device's capability, the loaded code's and the caller's cap */
     int sm_count;
+    int max_shared_bytes; /* of one block */
 } qv_gpu;
 
 /* The capability that the code loaded for the current device was compiled for, as 75. */

@@ -71,7 +71,8 @@ struct Segment {
         return outliers;
     }
 
-    static __device__ void report(const qv_row_quantization &job, int64_t start, uint32_t outliers) {
+    static __device__ void report(const qv_row_quantization &job, int64_t start,
+                                  uint32_t outliers) {
         if (!outliers) return;
 #pragma unroll
         for (int h = 0; h < HELD; h++) {
@@ -87,7 +88,8 @@ struct Segment {
         for (int h = 0; h < HELD; h++) {
             const int64_t at = column(start, h);
             const Pack<float, PACK> floats = values(h, factors);
-            uint2 words = {four_codes(floats.values, per_unit), four_codes(floats.values + 4, per_unit)};
+            uint2 words = {four_codes(floats.values, per_unit),
+                           four_codes(floats.values + 4, per_unit)};
             if (per_unit == 0.0f) words = {0, 0};
             Pack<int8_t, PACK> codes;
             memcpy(&codes, &words, sizeof codes);
@@ -95,7 +97,8 @@ struct Segment {
         }
     }
 
-    static __device__ void load_factors(const qv_row_quantization &job, int64_t start, float *factors) {
+    static __device__ void load_factors(const qv_row_quantization &job, int64_t start,
+                                        float *factors) {
         if constexpr (SCALED) {
 #pragma unroll
             for (int i = 0; i < HELD * PACK; i++) {
@@ -176,19 +179,21 @@ cudaError_t launch_rows(const qv_gpu *gpu, const qv_row_quantization &job) {
                       quantize_held_rows<T, SCALED>, job);
     }
     return launch(gpu, {strided_grid(job.rows), threads, 0, true},
-                  whole && !SCALED ? quantize_any_rows<T, true, false> : quantize_any_rows<T, false, SCALED>, job);
+                  whole ? quantize_any_rows<T, true, SCALED> : quantize_any_rows<T, false, SCALED>,
+                  job);
 }
 
 } // namespace
 
 QV_LAUNCHER qv_launch_quantize_rows(const qv_gpu *gpu, const qv_row_quantization *job) {
     if (job->outlier_bits) {
-        QV_RETURN_ON_ERROR(
-            launch(gpu, {1, 128, 0, true}, clear_bits, job->outlier_bits, ceil_div(job->columns, 32)));
+        QV_RETURN_ON_ERROR(launch(gpu, {1, 128, 0, true}, clear_bits, job->outlier_bits,
+                                  ceil_div(job->columns, 32)));
     }
     if (job->rows == 0) return cudaSuccess;
     return with_float_type(job->dtype, [&](auto type) {
         using T = decltype(type);
-        return job->column_scales ? launch_rows<T, true>(gpu, *job) : launch_rows<T, false>(gpu, *job);
+        return job->column_scales ? launch_rows<T, true>(gpu, *job)
+                                  : launch_rows<T, false>(gpu, *job);
     });
 }

@@ -154,7 +154,7 @@ cudaError_t launch_tiles(const qv_gpu *gpu, const qv_int8_linear_args &args) {
     int warps = X_TILES > 2 ? 8 : MAX_WARPS;
     const int64_t resident_warps = int64_t(gpu->sm_count) * warps;
     while (warps > 2 && (blocks * warps > resident_warps || warps * STEP >= layer.k)) warps /= 2;
-    if (gpu->arch < 80 && warps * WARP_BYTES > 64 * 1024) warps /= 2;
+    if (warps * WARP_BYTES > size_t(gpu->max_shared_bytes)) warps /= 2;
     warps = lab("WARPS", warps);
     const int64_t prefetch_bytes =
         min64(layer.k, (int64_t(lab("PF", 8)) << 20) / layer.n / 128 * 128);

@@ -7,6 +7,7 @@
 #include "kernels/gpu.h"
 
 constexpr int WARP = 32;
+constexpr size_t DEFAULT_SHARED_BYTES = 48 * 1024;
 constexpr unsigned ALL_LANES = 0xffffffffu;
 
 #define QV_RETURN_ON_ERROR(...)                                                                    \
@@ -27,9 +28,11 @@ struct Launch {
 template <class... Parameters, class... Arguments>
 cudaError_t launch(const qv_gpu *gpu, const Launch &shape, void (*kernel)(Parameters...),
                    const Arguments &...arguments) {
-    if (shape.shared_bytes > 32 * 1024) { // the default limit is 48 KiB, static arrays included
+    // Every launch of a kernel sets the same limit, so that none lowers it under another's feet.
+    // Kernels that need more than the default have no static shared memory.
+    if (shape.shared_bytes > DEFAULT_SHARED_BYTES) {
         QV_RETURN_ON_ERROR(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                                int(shape.shared_bytes)));
+                                                gpu->max_shared_bytes));
     }
     cudaLaunchAttribute attributes[2];
     cudaLaunchConfig_t config{shape.grid,  dim3(shape.threads), shape.shared_bytes,

@@ -193,9 +193,8 @@ struct Block {
             loop.init();
             shared.columns.init(FINISHERS, CONSUMER_WARPS);
             shared.tile_handoff.init(CONSUMER_WARPS, FINISHERS);
-            publish_barrier_init();
         }
-        cluster_sync();
+        publish_barriers();
         wait_for_previous_kernel();
         if (warp < CONSUMER_WARPS) {
             compute(warp);

@@ -139,10 +139,9 @@ struct Block {
         if (threadIdx.x == 0) {
             loop.init();
             shared.columns.init(1, CONSUMER_WARPS);
-            publish_barrier_init();
         }
         let_next_kernel_start();
-        cluster_sync();
+        publish_barriers();
         if (warp < CONSUMER_WARPS) {
             if constexpr (TRADES_REGISTERS) grow_registers<224>();
             compute(warp);

@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(Block::THREADS, 1) run_blocks(const __grid_con
     extern __shared__ __align__(1024) uint8_t shared[];
     Block(job, *reinterpret_cast<typename Block::Shared *>(shared)).run();
     __syncwarp();
-    cluster_sync(); // other blocks may still signal this one's barriers
+    cluster_meet(); // other blocks may still signal this one's barriers
 #endif
 }
 

@@ -15,10 +15,6 @@ DEVICE void barrier_init(uint32_t barrier, uint32_t arrivals) {
                  : "memory");
 }
 
-DEVICE void publish_barrier_init() {
-    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
-
 // Returns once the phase of this parity is complete; at first, that is so for parity 1.
 DEVICE void barrier_wait(uint32_t barrier, uint32_t parity) {
     asm volatile("{ .reg .pred done;\n"
@@ -43,6 +39,18 @@ DEVICE void barrier_arrive_in_block(uint32_t barrier, uint32_t cluster_rank) {
 DEVICE void barrier_arrive_expecting(uint32_t barrier, uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
                  : "memory");
+}
+
+// Orders no memory access, which spares a fence that waits for every store in flight.
+DEVICE void cluster_meet() {
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+// By all threads, once one has initialized the block's barriers.
+DEVICE void publish_barriers() {
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    __syncthreads();
+    cluster_meet();
 }
 
 DEVICE void cluster_sync() {

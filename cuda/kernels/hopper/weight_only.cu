@@ -136,12 +136,9 @@ struct Block {
 
     DEVICE void run() {
         const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
-        if (threadIdx.x == 0) {
-            ring.init(CONSUMER_WARPS);
-            publish_barrier_init();
-        }
+        if (threadIdx.x == 0) ring.init(CONSUMER_WARPS);
         let_next_kernel_start();
-        __syncthreads();
+        publish_barriers();
         if (threadIdx.x == CONSUMER_WARPS * WARP) fetch();
         __syncwarp();
         wait_for_previous_kernel();
@@ -153,9 +150,13 @@ struct Block {
             biases[i] = bias_of(job.args.output, feature);
         }
         if (warp < CONSUMER_WARPS) multiply(warp);
-        cluster_sync();
+        if (job.split == 1) {
+            __syncthreads();
+        } else {
+            cluster_sync();
+        }
         finish(warp, scales, biases);
-        cluster_sync(); // other blocks may still be reading this one's sums
+        cluster_meet(); // other blocks may still be reading this one's sums
     }
 };
 
