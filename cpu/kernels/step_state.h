@@ -14,7 +14,8 @@ typedef struct qv_block_summary {
     vi to_nearest;
 } qv_block_summary;
 
-/* One moment's block on its way into the workspace, and an array to prefetch meanwhile. */
+/* One moment's block on its way into the workspace. Meanwhile the first moment prefetches that
+ * block's gradient, and the others its parameter. */
 typedef struct qv_block_load {
     const float *book;
     const uint8_t *codes;
