@@ -6,9 +6,9 @@
 
 TEST_ON(ON_ONE_TARGET, statuses_and_the_version_have_names) {
     static const char *const names[] = {
-        "QV_OK",           "QV_ERROR_ARGUMENT",    "QV_ERROR_SHAPE",
-        "QV_ERROR_DTYPE",  "QV_ERROR_DEVICE",      "QV_ERROR_OVERFLOW",
-        "QV_ERROR_MEMORY", "QV_ERROR_UNAVAILABLE", "QV_ERROR_CUDA"};
+        "QV_OK",           "QV_ERROR_ARGUMENT", "QV_ERROR_SHAPE",  "QV_ERROR_DTYPE",
+        "QV_ERROR_DEVICE", "QV_ERROR_OVERFLOW", "QV_ERROR_MEMORY", "QV_ERROR_UNAVAILABLE",
+        "QV_ERROR_CUDA",   "QV_ERROR_IO",       "QV_ERROR_FORMAT"};
     for (size_t i = 0; i < COUNT(names); i++)
         CHECK(!strcmp(qv_status_name((qv_status)i), names[i]));
     CHECK(qv_status_name((qv_status)99) != NULL);

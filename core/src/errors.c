@@ -15,6 +15,8 @@ const char *qv_status_name(qv_status status) {
         [QV_ERROR_MEMORY] = "QV_ERROR_MEMORY",
         [QV_ERROR_UNAVAILABLE] = "QV_ERROR_UNAVAILABLE",
         [QV_ERROR_CUDA] = "QV_ERROR_CUDA",
+        [QV_ERROR_IO] = "QV_ERROR_IO",
+        [QV_ERROR_FORMAT] = "QV_ERROR_FORMAT",
     };
     return (size_t)status < QV_COUNT_OF(names) ? names[status] : "invalid";
 }

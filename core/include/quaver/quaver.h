@@ -16,6 +16,7 @@
 #include "quaver/blockwise.h"
 #include "quaver/context.h"
 #include "quaver/dense.h"
+#include "quaver/file.h"
 #include "quaver/int8_linear.h"
 #include "quaver/int8_primitives.h"
 #include "quaver/mlp.h"
@@ -23,5 +24,6 @@
 #include "quaver/status.h"
 #include "quaver/tensor.h"
 #include "quaver/training.h"
+#include "quaver/writer.h"
 
 #endif

@@ -21,7 +21,9 @@ typedef enum qv_status {
     QV_ERROR_OVERFLOW,    /* a size that can't be addressed, or a sum that int32 can't hold */
     QV_ERROR_MEMORY,      /* an allocation failed */
     QV_ERROR_UNAVAILABLE, /* no CUDA back end, driver, suitable GPU or cuBLASLt */
-    QV_ERROR_CUDA         /* the driver or cuBLASLt reported a failure */
+    QV_ERROR_CUDA,        /* the driver or cuBLASLt reported a failure */
+    QV_ERROR_IO,          /* a file couldn't be opened or written; errno says why */
+    QV_ERROR_FORMAT       /* a file is malformed, or lacks what was asked for */
 } qv_status;
 
 /* The enumerator's name, such as "QV_ERROR_SHAPE". Never NULL. */

@@ -1,0 +1,98 @@
+/* Reading safetensors files: tensors, int8 layers and optimizer state. writer.h writes them.
+ *
+ * A layer named L (without the dot if L is "") and the state of a parameter named P are stored as:
+ *
+ *   L.weight          i8 [N, K]     the codes; with the next three, bitsandbytes' keys
+ *   L.SCB             f32 [N]       the scales
+ *   L.bias            float [N]     optional
+ *   L.weight_format   u8 []         a qv_layout; optional, and always written as 0 (row-major)
+ *   optimizer.P.F                   each state tensor F of qv_optimizer_entry: step, first,
+ *                                   first_scales, ... norm_history; also lr_tensor, if it was set
+ *
+ * The metadata holds these keys. Options are JSON objects with the struct's field names.
+ *
+ *   quaver.format_version   "1"; a later version is refused, and a file without one is read
+ *   quaver.int8.L           the layer's qv_int8_options; optional
+ *   quaver.optimizer.P      the entry's qv_optimizer_options, and its "seed"
+ *   quaver.step             the numbers of qv_step_options; optional
+ *
+ * A file that is malformed, or lacks what is asked for, gives QV_ERROR_FORMAT. A failure of the
+ * operating system gives QV_ERROR_IO, and leaves its cause in errno.
+ */
+#ifndef QUAVER_FILE_H
+#define QUAVER_FILE_H
+
+#include "quaver/int8_linear.h"
+#include "quaver/optimizer.h"
+
+#define QV_FILE_FORMAT_VERSION 1
+#define QV_FILE_MAX_HEADER_BYTES 100000000
+
+/* Immutable; threads may share it. Strings and shapes that it gives live as long as it does. */
+typedef struct qv_file qv_file;
+
+/* Maps a file and checks all of its header; no tensor is read yet. The file may be replaced or
+ * deleted while it is in use, but not changed in place. */
+QV_API qv_status qv_file_open(const char *path, qv_file **file);
+
+/* The same over the caller's memory, without a copy. `release` (optional) is called once with
+ * `user` when neither the file nor a view refers to the memory, and not if this call fails. */
+QV_API qv_status qv_file_borrow(const void *buffer, size_t bytes, void (*release)(void *user),
+                                void *user, qv_file **file);
+
+/* NULL is allowed. Views stay valid. */
+QV_API void qv_file_close(qv_file *file);
+
+/* The name of tensor number `index`, in strcmp's order, or NULL past the last. */
+QV_API const char *qv_file_name(const qv_file *file, size_t index);
+
+QV_API bool qv_file_contains(const qv_file *file, const char *name);
+
+/* Metadata key number `index`, in strcmp's order, or NULL past the last. */
+QV_API const char *qv_file_metadata_key(const qv_file *file, size_t index);
+
+/* The key's value, or NULL if there is none. */
+QV_API const char *qv_file_metadata(const qv_file *file, const char *key);
+
+typedef struct qv_file_tensor_info {
+    size_t size;       /* set by the caller */
+    const char *dtype; /* as safetensors names it: "F32", "I64", "BOOL" and so on */
+    int32_t rank;
+    const int64_t *shape;
+    size_t bytes;
+} qv_file_tensor_info;
+
+QV_API qv_status qv_file_describe(const qv_file *file, const char *name, qv_file_tensor_info *info);
+
+/* A read-only host tensor over the file's memory, which it keeps alive. It may be misaligned.
+ * An element type that is no qv_dtype gives QV_ERROR_DTYPE. */
+QV_API qv_status qv_file_view(const qv_file *file, const char *name, qv_tensor **view);
+
+/* The same as u8 [bytes], for any element type. */
+QV_API qv_status qv_file_view_bytes(const qv_file *file, const char *name, qv_tensor **view);
+
+/* A writable copy on the context's device. */
+QV_API qv_status qv_file_load(qv_context *context, const qv_file *file, const char *name,
+                              qv_tensor **tensor);
+
+/* An int8 layer on the context's device; on the CPU, row-major codes stay in the file's memory.
+ * Tiled codes are untiled, and then count as many columns as they were padded to.
+ * `bias` (optional) gets a copy, or NULL if the layer has none. `options` (optional, with its size
+ * set) gets those that were saved, and keeps its values if there are none. */
+QV_API qv_status qv_file_load_int8_layer(qv_context *context, const qv_file *file,
+                                         const char *layer, qv_int8_weight **weight,
+                                         qv_tensor **bias, qv_int8_options *options);
+
+/* Resumes an entry whose size and param are set and whose state is NULL. Fills `options` (with its
+ * size set) and points the entry at it, sets the seed, and makes copies of the state beside the
+ * parameter, for qv_optimizer_state_destroy. A saved lr_tensor becomes lr. With `offload`, a GPU
+ * parameter's moments go to pinned memory. State that doesn't fit the parameter is refused. */
+QV_API qv_status qv_file_load_optimizer_state(qv_context *context, const qv_file *file,
+                                              const char *param, bool offload,
+                                              qv_optimizer_options *options,
+                                              qv_optimizer_entry *entry);
+
+/* Sets what was saved in `options` (with its size set), and leaves the rest. */
+QV_API qv_status qv_file_load_step_options(const qv_file *file, qv_step_options *options);
+
+#endif

@@ -1,0 +1,66 @@
+/* Writing safetensors files, in the layout that file.h describes.
+ *
+ * List the contents, then call qv_writer_save. To write to a buffer, or to hold one tensor at a
+ * time: list the contents, begin, supply each declared tensor, and finish.
+ *
+ * Names, keys and values are UTF-8, and are copied. An added tensor is kept alive, may have any
+ * strides and device, and is read when the writer finishes. A refused add changes nothing.
+ */
+#ifndef QUAVER_WRITER_H
+#define QUAVER_WRITER_H
+
+#include "quaver/file.h"
+
+/* Makes one file, and serves one thread at a time. */
+typedef struct qv_writer qv_writer;
+
+QV_API qv_status qv_writer_create(qv_writer **writer);
+
+/* NULL is allowed. A file that was begun and not finished is discarded. */
+QV_API void qv_writer_destroy(qv_writer *writer);
+
+/* Replaces an earlier value. "format" starts as "pt", which transformers asks for. The format
+ * version is always Quaver's own. */
+QV_API qv_status qv_writer_set_metadata(qv_writer *writer, const char *key, const char *value);
+
+QV_API qv_status qv_writer_add(qv_writer *writer, const char *name, const qv_tensor *tensor);
+
+/* `bias` and `options` are optional. */
+QV_API qv_status qv_writer_add_int8_layer(qv_writer *writer, const char *layer,
+                                          const qv_int8_weight *weight, const qv_tensor *bias,
+                                          const qv_int8_options *options);
+
+/* The entry's state, options and seed. The parameter itself is for qv_writer_add. */
+QV_API qv_status qv_writer_add_optimizer_state(qv_writer *writer, const char *param,
+                                               const qv_optimizer_entry *entry);
+
+/* Its tensors are left out. */
+QV_API qv_status qv_writer_add_step_options(qv_writer *writer, const qv_step_options *options);
+
+/* Lists a tensor whose values qv_writer_supply will give. `dtype` is safetensors' name for any of
+ * its element types, such as "BF16" or "I64". */
+QV_API qv_status qv_writer_declare(qv_writer *writer, const char *name, const char *dtype,
+                                   int32_t rank, const int64_t *shape);
+
+/* The size of the file. This, like beginning, ends the listing. */
+QV_API qv_status qv_writer_measure(qv_writer *writer, uint64_t *bytes);
+
+/* Starts a temporary file beside `path`, which finishing flushes to the disk and renames. Until
+ * then, whatever fails or is killed, `path` stays as it was. */
+QV_API qv_status qv_writer_begin_file(qv_writer *writer, const char *path);
+
+/* Starts to fill a host buffer of exactly the measured size. */
+QV_API qv_status qv_writer_begin_buffer(qv_writer *writer, void *buffer, size_t bytes);
+
+/* Writes a declared tensor now, in any order. `tensor` has the declared dtype and shape, or is
+ * u8 [bytes]. */
+QV_API qv_status qv_writer_supply(qv_context *context, qv_writer *writer, const char *name,
+                                  const qv_tensor *tensor);
+
+/* Writes the added tensors and completes the file. Every declared one must have been supplied. */
+QV_API qv_status qv_writer_finish(qv_context *context, qv_writer *writer);
+
+/* qv_writer_begin_file, then qv_writer_finish. After a failure it may be called again. */
+QV_API qv_status qv_writer_save(qv_context *context, qv_writer *writer, const char *path);
+
+#endif
