@@ -1,6 +1,7 @@
 python.extension_module(
   '_native',
   files(
+    'native/columns.c',
     'native/dlpack.c',
     'native/handles.c',
     'native/marshal.c',

@@ -38,7 +38,7 @@ def reading(request):
     if request.param == "exchange table" and table is None:
         pytest.skip("this torch has no DLPack exchange table")
     wanted = table if request.param == "exchange table" else None
-    assert _host.attach(wanted) == (wanted is not None, torch.backends.openmp.is_available())
+    assert _host.attach(wanted) == (wanted is not None, torch.backends.openmp.is_available(), True)
     yield
     _host.attach(table)
 

@@ -252,3 +252,53 @@ def test_a_refused_step_changes_nothing(device):
     assert not optimizer.state and not movement(params).any()
     with pytest.raises(TypeError, match="is_paged"):
         optim.AdamW8bit(params, is_paged=True)
+
+
+def replace_state(param, state):
+    state["state1"] = state["state1"].clone()
+
+
+def swap_state_memory(param, state):
+    state["absmax2"].data = state["absmax2"].clone()
+
+
+def swap_parameter_memory(param, state):
+    param.data = param.data.clone()
+
+
+def transpose_in_place(param, state):
+    param.data = param.data.copy_(param.data.T.clone()).T  # only its strides differ
+
+
+@pytest.mark.parametrize(
+    "change", [replace_state, swap_state_memory, swap_parameter_memory, transpose_in_place]
+)
+def test_a_step_sees_what_changed_since_the_last(device, change):
+    plain, changed = (optim.AdamW8bit(parameters(device=device)) for _ in range(2))
+    param = train(changed, range(2))[1]
+    old_memory = [each.detach() for each in (param, *changed.state[param].values())]
+    change(param, changed.state[param])
+    assert all_equal(train(changed, range(2, 4)), train(plain, range(4)))
+    assert all_equal(changed.state[param].values(), [*plain.state.values()][1].values())
+    del old_memory
+
+
+@pytest.mark.parametrize(
+    "misfit", [lambda codes: codes.view(torch.int8), lambda codes: codes[:32], torch.flatten]
+)
+def test_state_that_stops_fitting_at_the_same_address_is_refused(device, misfit):
+    optimizer = optim.AdamW8bit(parameters(device=device))
+    state = optimizer.state[train(optimizer, range(2))[1]]
+    state["state1"] = misfit(state["state1"])
+    with pytest.raises(errors.QuaverError, match=r"entries\[1\].first"):
+        optimizer.step()
+
+
+def test_state_in_another_order_or_dropped(device):
+    plain, shuffled = (optim.AdamW8bit(parameters([(5000,)] * 3, device)) for _ in range(2))
+    for optimizer in plain, shuffled:
+        first, _, last = train(optimizer, range(2))
+        del optimizer.state[last]
+    shuffled.state[first] = shuffled.state.pop(first)
+    assert all_equal(train(shuffled, range(2, 4)), train(plain, range(2, 4)))
+    assert shuffled.state[last]["step"] == 2

@@ -6,7 +6,8 @@
  * options      a dict by field name, where None stands for the default
  * list         a list of tables. A table is a dict by field name of columns: lists of one length,
  *              or single values that every row shares. Python builds a column far faster than
- *              it would an object for each of hundreds of parameters.
+ *              it would an object for each of hundreds of parameters. As the pair (tables, a
+ *              column_cache()), it reuses the last call's handles for tensors that are unchanged.
  */
 #include "native.h"
 
@@ -25,6 +26,7 @@ typedef struct holding {
 
 typedef struct frame {
     int32_t gpu; /* of the first torch tensor on one, else -1 */
+    column_cache *cache;
     size_t count;
     size_t capacity;
     holding *holdings;
@@ -56,6 +58,7 @@ static void *hold_zeros(frame *call, size_t bytes) {
 }
 
 static void release_frame(frame *call) {
+    if (call->cache) close_cache(call->cache);
     while (call->count > 0) {
         const holding *held = &call->holdings[--call->count];
         if (held->weight) qv_int8_weight_destroy(held->weight);
@@ -88,7 +91,7 @@ static bool detect_pinned(PyObject *object, qv_tensor_info *info) {
 }
 
 static bool borrow_torch_tensor(frame *call, PyObject *object, PyObject *slice, const char *name,
-                                void **tensor) {
+                                cache_slot *slot, void **tensor) {
     tensor_description description;
     qv_tensor_info *info = &description.info;
     holding *held = hold(call, object);
@@ -101,6 +104,7 @@ static bool borrow_torch_tensor(frame *call, PyObject *object, PyObject *slice, 
     qv_status status = qv_tensor_borrow(info, NULL, NULL, &held->tensor);
     if (status != QV_OK) return raise_error(status, "%s: %s", name, qv_last_error());
     *tensor = held->tensor;
+    if (slot && fill_slot(slot, object, info, held->tensor)) held->tensor = NULL;
     return true;
 }
 
@@ -111,10 +115,10 @@ static bool is_pair(PyObject *object) {
 static bool read_tensor(frame *call, PyObject *object, const char *name, void **tensor) {
     *tensor = NULL;
     if (object == Py_None) return true;
-    if (is_torch_tensor(object)) return borrow_torch_tensor(call, object, NULL, name, tensor);
+    if (is_torch_tensor(object)) return borrow_torch_tensor(call, object, NULL, name, NULL, tensor);
     if (is_pair(object) && is_torch_tensor(PyTuple_GetItem(object, 0))) {
         return borrow_torch_tensor(call, PyTuple_GetItem(object, 0), PyTuple_GetItem(object, 1),
-                                   name, tensor);
+                                   name, NULL, tensor);
     }
     *tensor = handle_of(object, TENSOR_CAPSULE);
     if (*tensor) return hold(call, object);
@@ -248,6 +252,17 @@ static Py_ssize_t count_rows(PyObject *table) {
     return 0;
 }
 
+static bool read_cell(frame *call, const qv_field_info *field, PyObject *value, char *item) {
+    bool wants_tensor = field->kind == QV_FIELD_INPUT || field->kind == QV_FIELD_OUTPUT;
+    if (!call->cache || !wants_tensor || !is_plain_torch_tensor(value)) {
+        return read_field(call, field, value, item);
+    }
+    void **tensor = (void **)(item + field->offset);
+    cache_slot *slot = next_slot(call->cache);
+    *tensor = slot ? reuse_slot(slot, value, &call->gpu) : NULL;
+    return *tensor || borrow_torch_tensor(call, value, NULL, field->name, slot, tensor);
+}
+
 static bool read_table(frame *call, const qv_struct_info *type, PyObject *table, Py_ssize_t rows,
                        char *items) {
     type->fill_defaults(items);
@@ -258,16 +273,24 @@ static bool read_table(frame *call, const qv_struct_info *type, PyObject *table,
     for (Py_ssize_t position = 0; PyDict_Next(table, &position, &key, &column);) {
         if (!PyList_Check(column)) continue;
         const qv_field_info *field = find_field(type, key);
-        if (!field) return false;
+        PyObject *cells = field ? PyList_AsTuple(column) : NULL; /* holds them all at once */
+        bool is_held = cells && hold(call, cells);
+        Py_XDECREF(cells);
+        if (!is_held) return false;
         for (Py_ssize_t row = 0; row < rows; row++) {
-            PyObject *value = PyList_GetItem(column, row);
-            if (!value || !read_field(call, field, value, items + row * type->size)) return false;
+            PyObject *value = PyTuple_GetItem(cells, row);
+            if (!value || !read_cell(call, field, value, items + row * type->size)) return false;
         }
     }
     return true;
 }
 
 static bool read_list(frame *call, const qv_struct_info *type, PyObject *tables, void **result) {
+    if (is_pair(tables) && !call->cache) {
+        call->cache = open_cache(PyTuple_GetItem(tables, 1));
+        if (PyErr_Occurred()) return false;
+        tables = PyTuple_GetItem(tables, 0);
+    }
     Py_ssize_t table_count = PyList_Size(tables);
     qv_list *list = *result = table_count < 0 ? NULL : hold_zeros(call, sizeof *list);
     if (!list) return false;
@@ -328,6 +351,7 @@ static PyObject *call_op(PyObject *op_index, PyObject *const *args, Py_ssize_t c
     }
     frame call;
     call.gpu = -1;
+    call.cache = NULL;
     call.count = 0;
     call.capacity = INLINE_HOLDINGS;
     call.holdings = call.inline_holdings;

@@ -36,6 +36,7 @@ PyMODINIT_FUNC PyInit__native(void) {
     bool made = ops && PyModule_AddObjectRef(module, "ops", ops) == 0 &&
                 PyModule_AddFunctions(module, dlpack_functions) == 0 &&
                 PyModule_AddFunctions(module, torch_functions) == 0 &&
+                PyModule_AddFunctions(module, column_functions) == 0 &&
                 PyModule_AddStringConstant(module, "version", qv_version()) == 0;
     Py_XDECREF(ops);
     if (!made) Py_CLEAR(module);

@@ -56,8 +56,23 @@ typedef struct tensor_description {
 
 extern PyMethodDef torch_functions[];
 bool is_torch_tensor(PyObject *object);
+bool is_plain_torch_tensor(PyObject *object); /* a Tensor or Parameter, and no other subclass */
 bool describe_torch_tensor(PyObject *tensor, const char *name, tensor_description *description);
 qv_context *torch_context(int32_t gpu); /* this thread's, ready for a call; -1 is the CPU */
+
+/* columns.c. Only open_cache, given something that is no cache, sets an exception. */
+typedef struct column_cache column_cache;
+typedef struct cache_slot cache_slot;
+
+extern PyMethodDef column_functions[];
+bool find_torch_getters(void *library, PyObject *sample);
+column_cache *open_cache(PyObject *capsule); /* NULL while another call has it open */
+void close_cache(column_cache *cache);
+cache_slot *next_slot(column_cache *cache); /* may be NULL; moves the earlier ones */
+/* The slot's handle if it describes the plain `tensor`. `gpu` is the call's, or -1 until known. */
+qv_tensor *reuse_slot(const cache_slot *slot, PyObject *tensor, int32_t *gpu);
+/* Whether the slot took `handle` over. */
+bool fill_slot(cache_slot *slot, PyObject *tensor, const qv_tensor_info *info, qv_tensor *handle);
 
 /* marshal.c */
 PyObject *make_op_functions(void);

@@ -31,10 +31,13 @@ bool is_torch_tensor(PyObject *object) {
                                  PyObject_TypeCheck(object, torch.tensor_type));
 }
 
+bool is_plain_torch_tensor(PyObject *object) {
+    return Py_TYPE(object) == torch.tensor_type || Py_TYPE(object) == torch.parameter_type;
+}
+
 bool describe_torch_tensor(PyObject *tensor, const char *name, tensor_description *description) {
     qv_tensor_info *info = &description->info;
-    PyTypeObject *type = Py_TYPE(tensor);
-    if (torch.exchange && (type == torch.tensor_type || type == torch.parameter_type)) {
+    if (torch.exchange && is_plain_torch_tensor(tensor)) {
         dl_tensor source;
         if (torch.exchange->describe(tensor, &source) == 0 &&
             read_dl_tensor(&source, info) == QV_OK) {
@@ -108,15 +111,13 @@ static void run_on_openmp(void *user, int32_t workers, void (*work)(void *, int3
     if (workers == 1) work(job, 0);
 }
 
-static void find_openmp(const char *torch_library) {
-    void *library = dlopen(torch_library, RTLD_LAZY | RTLD_NOLOAD); /* searched with its needs */
+static void find_openmp(void *library) {
     if (!library) return;
     *(void **)&openmp.thread_number = dlsym(library, "omp_get_thread_num");
     *(void **)&openmp.team_size = dlsym(library, "omp_get_num_threads");
     if (openmp.thread_number && openmp.team_size) {
         *(void **)&openmp.parallel = dlsym(library, "GOMP_parallel");
     }
-    dlclose(library);
 }
 
 static pthread_key_t contexts_key; /* to a thread's contexts: the CPU's, then each GPU's */
@@ -187,12 +188,13 @@ static const dl_exchange *usable_exchange(PyObject *capsule) {
 static PyObject *attach_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     static PyObject *attached; /* keeps everything in `torch` alive */
     PyObject *exchange;
-    const char *library;
+    PyObject *sample;
+    const char *path;
     if (!attached && pthread_key_create(&contexts_key, destroy_contexts) != 0) {
         return PyErr_NoMemory();
     }
-    if (!PyArg_ParseTuple(args, "O!O!OsOOOOO", &PyType_Type, &torch.tensor_type, &PyType_Type,
-                          &torch.parameter_type, &exchange, &library, &torch.describe,
+    if (!PyArg_ParseTuple(args, "O!O!OOsOOOOO", &PyType_Type, &torch.tensor_type, &PyType_Type,
+                          &torch.parameter_type, &sample, &exchange, &path, &torch.describe,
                           &torch.thread_count, &torch.current_stream, &torch.allocate,
                           &torch.release)) {
         torch.tensor_type = NULL;
@@ -201,9 +203,12 @@ static PyObject *attach_torch(PyObject *Py_UNUSED(module), PyObject *args) {
     Py_XDECREF(attached);
     attached = Py_NewRef(args);
     torch.exchange = usable_exchange(exchange);
+    void *library = dlopen(path, RTLD_LAZY | RTLD_NOLOAD); /* searched with its needs */
     find_openmp(library);
-    return Py_BuildValue("NN", PyBool_FromLong(torch.exchange != NULL),
-                         PyBool_FromLong(openmp.parallel != NULL));
+    bool has_getters = find_torch_getters(library, sample);
+    if (library) dlclose(library);
+    return Py_BuildValue("NNN", PyBool_FromLong(torch.exchange != NULL),
+                         PyBool_FromLong(openmp.parallel != NULL), PyBool_FromLong(has_getters));
 }
 
 PyMethodDef torch_functions[] = {

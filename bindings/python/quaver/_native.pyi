@@ -24,6 +24,7 @@ def tiled_shape(rows: int, columns: int, layout: int, transpose: bool, /) -> tup
 def attach_torch(
     tensor_type: type,
     parameter_type: type,
+    sample_tensor: object,
     exchange_capsule: object,
     library_path: str,
     describe: Callable[[Any, str], tuple[int, int, _Device, _Sizes, _Sizes]],
@@ -32,4 +33,8 @@ def attach_torch(
     allocate: Callable[[int, int, int], int],
     release: Callable[[int], None] | None,
     /,
-) -> tuple[bool, bool]: ...
+) -> tuple[bool, bool, bool]: ...
+def column_cache() -> object: ...
+def pick_columns(
+    dicts: list[dict[str, Any]], keys: tuple[str, ...], required_keys: int, /
+) -> dict[str, list[Any]]: ...

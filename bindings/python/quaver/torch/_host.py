@@ -57,11 +57,12 @@ def _thread_count() -> Callable[[], int]:
     return lambda: min(cap, torch.get_num_threads())
 
 
-def attach(exchange: object) -> tuple[bool, bool]:
-    """Returns whether tensors are read through the `exchange` capsule, and OpenMP was found."""
+def attach(exchange: object) -> tuple[bool, bool, bool]:
+    """Returns whether `exchange` is usable, and torch's OpenMP and C getters were found."""
     return _native.attach_torch(
         Tensor,
         torch.nn.Parameter,
+        Tensor(),
         exchange,
         torch._C.__file__,
         _describe,

@@ -1,10 +1,11 @@
 """What all the optimizers share: one call into C for a step, and checkpoints."""
 
 import copy
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from itertools import repeat
-from operator import itemgetter
+from itertools import islice, repeat
+from operator import is_
 from typing import Any, ClassVar, TypedDict, Unpack
 
 import torch
@@ -143,11 +144,12 @@ class Optimizer8bit(Optimizer):
         fresh: dict[Tensor, State] = {}
         tables: dict[torch.device, list[Options]] = defaultdict(list)
         offloaded: dict[torch.device, list[State]] = defaultdict(list)
-        first_position = 0
+        first_position = stepped = 0
         for group in self.param_groups:
             for params, grads, positions in _by_device(group["params"], first_position):
                 device = params[0].device
-                table, states = self._table(group, params, fresh)
+                table, states = self._table(group, params, self._states(params, stepped), fresh)
+                stepped += len(params)
                 table["grad"] = grads
                 if group["stochastic_rounding"]:
                     table["seed"] = [entry_seed(group["seed"], each) for each in positions]
@@ -161,21 +163,32 @@ class Optimizer8bit(Optimizer):
         for device, entries in tables.items():
             if device in offloaded:
                 self._announce_stream(offloaded[device], device, bool(fresh))
-            _native.ops["optimizer_step"](None, entries, self._with_tensors(step_options, device))
+            cached = entries, self._column_caches[device]
+            _native.ops["optimizer_step"](None, cached, self._with_tensors(step_options, device))
             for table in entries:
                 torch.autograd.graph.increment_version(table["param"])
             if fresh:
                 self.state.update(pair for pair in fresh.items() if pair[0].device == device)
 
+    @functools.cached_property
+    def _column_caches(self) -> dict[torch.device, object]:
+        return defaultdict(_native.column_cache)
+
+    def _states(self, params: list[Tensor], start: int) -> list[State]:
+        """Hashing a tensor runs Python, so first see if `state` has them in order from `start`."""
+        stop = start + len(params)
+        if stop <= len(self.state) and all(map(is_, islice(self.state, start, stop), params)):
+            return list(islice(self.state.values(), start, stop))
+        return list(map(self.state.get, params, repeat({})))
+
     def _table(
-        self, group: Group, params: list[Tensor], fresh: dict[Tensor, State]
+        self, group: Group, params: list[Tensor], states: list[State], fresh: dict[Tensor, State]
     ) -> tuple[Options, list[State]]:
         """The columns of these parameters' entries. State that had to be made goes in `fresh`."""
         options = self._options(group)
         lr = options["lr"]
         if isinstance(lr, Tensor) and not lr.is_cpu:
             options["lr"], options["lr_tensor"] = None, lr.to(params[0].device, torch.float32)
-        states = list(map(self.state.get, params, repeat({})))
         try:
             columns = _state_columns(states, options)
         except KeyError:
@@ -320,16 +333,17 @@ def _by_device(
 
 
 def _state_columns(states: list[State], options: Options) -> Options:
-    """Raises KeyError if some state has yet to be made. map() keeps the loops out of Python."""
-    columns = {"step": list(map(itemgetter("step"), states))}
-    for slot in slots_of(options):
-        values = list(map(itemgetter(slot.values), states))
-        scales: list[Any] = list(map(dict.get, states, repeat(slot.scales)))
+    """Raises KeyError if some state has yet to be made."""
+    slots = slots_of(options)
+    fields = {"step": "step", **{key: field for key, field, _ in extras_of(options)}}
+    required = *fields, *(slot.values for slot in slots)
+    keys = *required, *(slot.scales for slot in slots)
+    picked = _native.pick_columns(states, keys, len(required))
+    columns = {field: picked[key] for key, field in fields.items()}
+    for slot in slots:
         for index, moment in enumerate(slot.moments):
-            for field, column in (moment, values), (f"{moment}_scales", scales):
-                columns[field] = _slices(column, index) if slot.stack else column
-    for key, field, _ in extras_of(options):
-        columns[field] = list(map(itemgetter(key), states))
+            for field, key in (moment, slot.values), (f"{moment}_scales", slot.scales):
+                columns[field] = _slices(picked[key], index) if slot.stack else picked[key]
     return columns
 
 

@@ -39,9 +39,8 @@ class Slot(NamedTuple):
 @functools.cache
 def _slots(moments: tuple[str, ...]) -> tuple[Slot, ...]:
     held = [("first", "slow"), ("second",)] if "slow" in moments else [(m,) for m in moments]
-    return tuple(
-        Slot(f"state{n}", f"absmax{n}", f"qmap{n}", each) for n, each in enumerate(held, start=1)
-    )
+    keys = [("state1", "absmax1", "qmap1"), ("state2", "absmax2", "qmap2")]
+    return tuple(Slot(*names, each) for names, each in zip(keys, held, strict=False))
 
 
 def slots_of(options: Mapping[str, Any]) -> tuple[Slot, ...]:

@@ -1,0 +1,191 @@
+/* Long columns of torch tensors: picking them from dicts, and keeping their handles between calls.
+ *
+ * An optimizer passes the same thousands of tensors at every step, and making a handle for each
+ * takes several times as long as a GPU takes to step them. A kept handle owns nothing, and serves
+ * again only if the tensor now in its place has the same address, dtype, shape and strides.
+ */
+#include "native.h"
+
+#include <dlfcn.h>
+
+#define CACHE_CAPSULE "quaver.column_cache"
+#define MAX_CACHED_RANK 5
+
+/* From torch's stable C interface. `tensor` points to an at::Tensor; 0 means success. */
+static struct {
+    size_t offset; /* of the at::Tensor in its Python object; 0 if any of this is missing */
+    int32_t (*data)(void *tensor, void **data);
+    int32_t (*dtype)(void *tensor, int32_t *dtype);
+    int32_t (*rank)(void *tensor, int64_t *rank);
+    int32_t (*shape)(void *tensor, int64_t **shape);
+    int32_t (*strides)(void *tensor, int64_t **strides);
+} getters;
+
+struct cache_slot {
+    qv_tensor *handle;
+    void *data;
+    int32_t torch_dtype;
+    int16_t rank;
+    int16_t gpu; /* -1 for the CPU */
+    struct {
+        int64_t size, stride;
+    } dimensions[MAX_CACHED_RANK];
+};
+
+struct column_cache {
+    bool is_open;
+    size_t used;
+    size_t capacity;
+    cache_slot *slots;
+};
+
+bool find_torch_getters(void *library, PyObject *sample) {
+    getters.offset = 0;
+    if (!library) return false;
+    *(void **)&getters.data = dlsym(library, "aoti_torch_get_data_ptr");
+    *(void **)&getters.dtype = dlsym(library, "aoti_torch_get_dtype");
+    *(void **)&getters.rank = dlsym(library, "aoti_torch_get_dim");
+    *(void **)&getters.shape = dlsym(library, "aoti_torch_get_sizes");
+    *(void **)&getters.strides = dlsym(library, "aoti_torch_get_strides");
+    if (!getters.data || !getters.dtype || !getters.rank || !getters.shape || !getters.strides) {
+        return false;
+    }
+    /* An at::Tensor is one pointer, `_cdata`. Older versions put a flag before it. */
+    PyObject *address = PyObject_GetAttrString(sample, "_cdata");
+    const void *implementation = address ? PyLong_AsVoidPtr(address) : NULL;
+    Py_XDECREF(address);
+    PyErr_Clear();
+    for (size_t word = 0; implementation && word < 2; word++) {
+        size_t offset = sizeof(PyObject) + word * sizeof(void *);
+        if (*(void **)((char *)sample + offset) == implementation) getters.offset = offset;
+    }
+    return getters.offset != 0;
+}
+
+static void *payload_of(PyObject *tensor) {
+    return (char *)tensor + getters.offset;
+}
+
+column_cache *open_cache(PyObject *capsule) {
+    column_cache *cache = PyCapsule_GetPointer(capsule, CACHE_CAPSULE);
+    if (!cache || cache->is_open || !getters.offset) return NULL;
+    cache->is_open = true;
+    cache->used = 0;
+    return cache;
+}
+
+void close_cache(column_cache *cache) {
+    cache->is_open = false;
+}
+
+cache_slot *next_slot(column_cache *cache) {
+    if (cache->used == cache->capacity) {
+        size_t capacity = 2 * cache->capacity + 16;
+        cache_slot *slots = realloc(cache->slots, capacity * sizeof *slots);
+        if (!slots) return NULL;
+        memset(slots + cache->used, 0, (capacity - cache->used) * sizeof *slots);
+        cache->slots = slots;
+        cache->capacity = capacity;
+    }
+    return &cache->slots[cache->used++];
+}
+
+qv_tensor *reuse_slot(const cache_slot *slot, PyObject *tensor, int32_t *gpu) {
+    void *payload = payload_of(tensor);
+    void *data;
+    int32_t dtype;
+    int64_t rank;
+    int64_t *shape;
+    int64_t *strides;
+    if (!slot->handle || (slot->gpu < 0 && *gpu >= 0) || getters.data(payload, &data) != 0 ||
+        data != slot->data || getters.dtype(payload, &dtype) != 0 || dtype != slot->torch_dtype ||
+        getters.rank(payload, &rank) != 0 || rank != slot->rank) {
+        return NULL;
+    }
+    if (rank > 0 && (getters.shape(payload, &shape) || getters.strides(payload, &strides))) {
+        return NULL;
+    }
+    for (int64_t i = 0; i < rank; i++) {
+        if (shape[i] != slot->dimensions[i].size || strides[i] != slot->dimensions[i].stride) {
+            return NULL;
+        }
+    }
+    if (*gpu < 0) *gpu = slot->gpu;
+    return slot->handle;
+}
+
+/* An address tells the device, but not whether host memory is still pinned. */
+bool fill_slot(cache_slot *slot, PyObject *tensor, const qv_tensor_info *info, qv_tensor *handle) {
+    int32_t dtype;
+    if (!info->data || info->device.kind == QV_DEVICE_PINNED || info->rank > MAX_CACHED_RANK ||
+        (info->rank > 0 && !info->strides) || getters.dtype(payload_of(tensor), &dtype) != 0) {
+        return false;
+    }
+    qv_tensor_destroy(slot->handle);
+    slot->handle = handle;
+    slot->data = info->data;
+    slot->torch_dtype = dtype;
+    slot->rank = (int16_t)info->rank;
+    slot->gpu = (int16_t)(info->device.kind == QV_DEVICE_CUDA ? info->device.index : -1);
+    for (int32_t i = 0; i < info->rank; i++) {
+        slot->dimensions[i].size = info->shape[i];
+        slot->dimensions[i].stride = info->strides[i];
+    }
+    return true;
+}
+
+static void drop_cache(PyObject *capsule) {
+    column_cache *cache = PyCapsule_GetPointer(capsule, CACHE_CAPSULE);
+    for (size_t i = 0; i < cache->capacity; i++) qv_tensor_destroy(cache->slots[i].handle);
+    free(cache->slots);
+    free(cache);
+}
+
+static PyObject *new_column_cache(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    column_cache *cache = calloc(1, sizeof *cache);
+    PyObject *capsule = cache ? PyCapsule_New(cache, CACHE_CAPSULE, drop_cache) : PyErr_NoMemory();
+    if (!capsule) free(cache);
+    return capsule;
+}
+
+/* In one pass over the dicts, and several times as fast as a map() for each key. */
+static bool pick_row(PyObject *dict, PyObject *columns, Py_ssize_t row, Py_ssize_t required) {
+    PyObject *key;
+    PyObject *column;
+    for (Py_ssize_t position = 0; PyDict_Next(columns, &position, &key, &column); required--) {
+        PyObject *value = PyDict_GetItemWithError(dict, key);
+        if (!value && required > 0 && !PyErr_Occurred()) PyErr_SetObject(PyExc_KeyError, key);
+        if (!value && PyErr_Occurred()) return false;
+        PyList_SetItem(column, row, Py_NewRef(value ? value : Py_None));
+    }
+    return true;
+}
+
+static PyObject *pick_columns(PyObject *Py_UNUSED(module), PyObject *args) {
+    PyObject *dicts;
+    PyObject *keys;
+    Py_ssize_t required;
+    if (!PyArg_ParseTuple(args, "O!O!n", &PyList_Type, &dicts, &PyTuple_Type, &keys, &required)) {
+        return NULL;
+    }
+    Py_ssize_t rows = PyList_Size(dicts);
+    PyObject *columns = PyDict_New();
+    for (Py_ssize_t index = 0; columns && index < PyTuple_Size(keys); index++) {
+        PyObject *column = PyList_New(rows);
+        if (!column || PyDict_SetItem(columns, PyTuple_GetItem(keys, index), column) != 0) {
+            Py_CLEAR(columns);
+        }
+        Py_XDECREF(column);
+    }
+    for (Py_ssize_t row = 0; columns && row < rows; row++) {
+        PyObject *dict = PyList_GetItem(dicts, row);
+        if (!dict || !pick_row(dict, columns, row, required)) Py_CLEAR(columns);
+    }
+    return columns;
+}
+
+PyMethodDef column_functions[] = {
+    {"column_cache", new_column_cache, METH_NOARGS, NULL},
+    {"pick_columns", pick_columns, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};
