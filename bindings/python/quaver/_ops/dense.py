@@ -163,7 +163,7 @@ class DenseOps(OpsBase[In, Out]):
     ) -> MlpGradients[Out]:
         """The gradients of those of `mlp`'s five inputs that exist and are `wanted`."""
         inputs = x, weight1, bias1, weight2, bias2
-        grads = MlpGradients(*(self._new_like(*pair) for pair in zip(inputs, wanted, strict=True)))
+        grads = MlpGradients(*map(self._new_like, inputs, wanted))
         options = _options(activation, heuristic, allow_tf32)
         self._run("mlp_backward", grad_y, *inputs[:4], saved, hidden, options, *grads)
         return grads

@@ -1,5 +1,6 @@
 """The layers as differentiable functions. Each pass is made of calls into C."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,6 +14,16 @@ from quaver.torch._host import autocast, needs_grad, uncompiled
 
 Options = dict[str, Any]
 Gradients = tuple[Tensor | None, ...]
+
+
+def _first_order(backward: Callable[[Any, Tensor], Gradients]) -> Callable[..., Gradients]:
+    """once_differentiable, which has work to do only under create_graph."""
+    guarded = once_differentiable(backward)
+
+    def either(ctx: Any, grad_y: Tensor) -> Gradients:
+        return guarded(ctx, grad_y) if torch.is_grad_enabled() else backward(ctx, grad_y)
+
+    return either
 
 
 def _dtype_if_trained(bias: Tensor | None) -> torch.dtype | None:
@@ -58,7 +69,7 @@ class Int8LinearFunction(Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @_first_order
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
         x, saved, codes, scales = ctx.saved_tensors
         grad_z, grad_bias = _through_activation(ctx, grad_y, saved, sums_later=x is not None)
@@ -99,7 +110,7 @@ class _Int8Mlp(Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @_first_order
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
         x, bias1, saved, codes1, scales1, codes2, scales2 = ctx.saved_tensors
         inputs = x, (codes1, scales1), bias1, (codes2, scales2), saved
@@ -127,7 +138,7 @@ class _Dense(Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @_first_order
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
         x, weight, saved = ctx.saved_tensors
         grad_z, grad_bias = _through_activation(ctx, grad_y, saved, sums_later=x is not None)
@@ -150,7 +161,7 @@ class _Mlp(Function):
         return y
 
     @staticmethod
-    @once_differentiable
+    @_first_order
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
         wanted = ctx.needs_input_grad[2:]
         return (
@@ -168,7 +179,7 @@ class _Activate(Function):
         return ops.activate(z, activation)
 
     @staticmethod
-    @once_differentiable
+    @_first_order
     def backward(ctx: Any, grad_y: Tensor) -> Gradients:
         return ops.activate_backward(grad_y, ctx.saved_tensors[0], ctx.activation)[0], None
 

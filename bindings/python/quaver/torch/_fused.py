@@ -105,8 +105,8 @@ class FusedMLP(nn.Module):
         self.fc2 = nn.Linear(hidden, outputs, bias2, device, dtype)
 
     def forward(self, x: Tensor) -> Any:
-        fc1: Any = self.fc1
-        fc2: Any = self.fc2
+        fc1: Any = self._modules["fc1"]  # nn.Module's attribute look-up is slow
+        fc2: Any = self._modules["fc2"]
         level = self.checkpoint_lvl
         if _is_plain(fc1, nn.Linear) and _is_plain(fc2, nn.Linear):
             tensors = fc1.weight, fc1.bias, fc2.weight, fc2.bias

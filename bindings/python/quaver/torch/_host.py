@@ -117,7 +117,11 @@ def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
 
 
 @uncompiled
@@ -134,6 +138,11 @@ class TorchOps(Ops[Tensor, Tensor]):
             dtype = _TORCH_DTYPES[dtype_index(dtype)]
         sizes: Any = shape or [()]  # torch parses separate sizes faster than a sequence
         return like.new_empty(*sizes, dtype=dtype)
+
+    def _new_like(self, like: Tensor | None, wanted: bool = True) -> Tensor | None:
+        if wanted and isinstance(like, Tensor) and like.is_contiguous():
+            return torch.empty_like(like)
+        return super()._new_like(like, wanted)
 
     def _run(self, op: str, *arguments: Any) -> None:
         if not getattr(arguments[0], "is_meta", False):  # there the outputs' shapes are the result
