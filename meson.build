@@ -12,7 +12,9 @@ version_define = '-DQV_VERSION="@0@"'.format(meson.project_version())
 add_project_arguments(version_define, '-ffp-contract=off', language: 'c')
 
 libm = cc.find_library('m', required: false)
-threads = dependency('threads')
+# WebAssembly's threads are the host's.
+for_wasm = host_machine.system() == 'emscripten'
+threads = for_wasm ? [] : dependency('threads')
 
 # A wheel holds the libraries beside its extension; any other build installs them in libdir.
 for_wheel = get_option('python')
@@ -32,6 +34,9 @@ subdir('core') # defines libquaver and quaver_dep
 subdir('cuda') # defines cuda_backend, a list of at most one shared object
 if for_wheel
   subdir('bindings/python')
+elif for_wasm
+  subdir('wasm') # defines wasm_link_args and wasm_variants
+  subdir('tests')
 else
   subdir('examples') # defines language_model_dep
   subdir('bench')

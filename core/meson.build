@@ -1,7 +1,7 @@
 core_sources = files(
   'src/allocation.c',
   'src/context.c',
-  'src/cuda_loader.c',
+  for_wasm ? 'src/cuda_absent.c' : 'src/cuda_loader.c',
   'src/errors.c',
   'src/expect.c',
   'src/op_table.c',
@@ -27,21 +27,37 @@ core_sources = files(
   'src/tensor.c',
 )
 
+core_args = [
+  '-D_GNU_SOURCE',
+  # The op table relies on these two to match the headers.
+  '-Werror=incompatible-pointer-types',
+  cc.get_supported_arguments('-Werror=discarded-qualifiers'),
+]
+core_include = [backend_include, include_directories('src')]
+
+if for_wasm
+  libquaver = static_library(
+    'quaver',
+    core_sources,
+    c_args: [core_args, '-Oz'],
+    include_directories: core_include,
+    link_with: cpu_backend,
+    gnu_symbol_visibility: 'hidden',
+  )
+  quaver_dep = declare_dependency(link_with: libquaver, include_directories: public_include)
+  subdir_done()
+endif
+
 # A wheel can't hold symbolic links, so its library has no version in its name.
 library_version = for_wheel ? {} : {'version': meson.project_version()}
 
 libquaver = shared_library(
   'quaver',
   core_sources,
-  c_args: [
-    '-D_GNU_SOURCE',
-    # The op table relies on these two to match the headers.
-    '-Werror=incompatible-pointer-types',
-    cc.get_supported_arguments('-Werror=discarded-qualifiers', '-fno-semantic-interposition'),
-  ],
+  c_args: [core_args, cc.get_supported_arguments('-fno-semantic-interposition')],
   # Calls among the public functions needn't go through the PLT.
   link_args: cc.get_supported_link_arguments('-Wl,-Bsymbolic-functions'),
-  include_directories: [backend_include, include_directories('src')],
+  include_directories: core_include,
   link_with: cpu_backend,
   dependencies: [libm, threads, dependency('dl')],
   gnu_symbol_visibility: 'hidden',

@@ -1,5 +1,5 @@
 # The tests compile this too, to give it cgroups of their own making.
-cpu_quota_source = files('runtime/processors.c')
+cpu_quota_source = for_wasm ? [] : files('runtime/processors.c')
 
 cpu_sources = cpu_quota_source + files(
   '../core/interface/backend/code_book.c',
@@ -20,7 +20,7 @@ cpu_sources = cpu_quota_source + files(
   'ops/training.c',
   'runtime/features.c',
   'runtime/parallel.c',
-  'runtime/pool.c',
+  for_wasm ? 'runtime/pool_wasm.c' : 'runtime/pool.c',
   'runtime/tiers.c',
 )
 
@@ -39,7 +39,7 @@ tier_sources = files('kernels/int8_gemm.c', 'kernels/table.c')
 
 cpu_include = [backend_include, include_directories('.')]
 cpu_family = host_machine.cpu_family()
-have_simde = cc.has_header('simde/x86/sse4.1.h', required: get_option('simde'))
+have_simde = not for_wasm and cc.has_header('simde/x86/sse4.1.h', required: get_option('simde'))
 emulate_tiers = get_option('emulate_tiers')
 assert(have_simde or not emulate_tiers, 'emulate_tiers needs SIMDe')
 
@@ -54,7 +54,10 @@ if have_simde
     },
   }
 endif
-if cpu_family == 'x86_64'
+if for_wasm
+  # Every engine that loads the module has SIMD128, so a scalar tier would only add bytes.
+  tiers = {'simd128': {'vectors': ['-DQV_LANES=4', '-DQV_SIMD_WASM'], 'needs': []}}
+elif cpu_family == 'x86_64'
   avx2 = ['-mavx2', '-mfma', '-mf16c']
   avx512 = avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl']
   tiers += {
@@ -127,7 +130,7 @@ foreach name, tier : tiers
       ],
       include_directories: cpu_include,
       gnu_symbol_visibility: 'hidden',
-      pic: true,
+      pic: not for_wasm,
     )
   else
     message('This compiler cannot build the CPU tier ' + name)
@@ -138,10 +141,10 @@ configure_file(output: 'built_tiers.h', configuration: built_tiers)
 cpu_backend = static_library(
   'cpu_backend',
   cpu_sources,
-  c_args: '-D_GNU_SOURCE',
+  c_args: ['-D_GNU_SOURCE', for_wasm ? '-Os' : []],
   link_whole: tier_libraries,
   dependencies: [libm, threads],
   include_directories: cpu_include,
   gnu_symbol_visibility: 'hidden',
-  pic: true,
+  pic: not for_wasm,
 )

@@ -57,23 +57,6 @@ static bool solves(const problem *p, qv_parallel_for host_pool, int rounds) {
 
 static const qv_parallel_for own_pool = {NULL, NULL};
 
-static void *solve_repeatedly(void *p) {
-    return solves(p, own_pool, ROUNDS) ? p : NULL;
-}
-
-static void expect_solved(pthread_t thread) {
-    void *solved = NULL;
-    CHECK(pthread_join(thread, &solved) == 0 && solved != NULL);
-}
-
-TEST_ON(ON_ONE_TARGET, several_threads_call_at_once) {
-    problem p = new_problem();
-    pthread_t callers[CALLERS];
-    for (int i = 0; i < CALLERS; i++)
-        if (pthread_create(&callers[i], NULL, solve_repeatedly, &p)) abandon_test("no thread");
-    for (int i = 0; i < CALLERS; i++) expect_solved(callers[i]);
-}
-
 TEST_ON(ON_ONE_TARGET, threads_that_have_gone_to_sleep_come_back) {
     const problem p = new_problem();
     for (int round = 0; round < ROUNDS; round++) {
@@ -119,6 +102,25 @@ TEST_ON(ON_CPU_TIERS, a_small_job_stays_on_the_callers_thread) {
                      out(zeros(QV_F32, SHAPE(4, 32))), NULL));
     }
     CHECK(h.jobs == 0);
+}
+
+/* WebAssembly has one caller, and no processes, affinity or cgroups. */
+#ifndef __wasm__
+static void *solve_repeatedly(void *p) {
+    return solves(p, own_pool, ROUNDS) ? p : NULL;
+}
+
+static void expect_solved(pthread_t thread) {
+    void *solved = NULL;
+    CHECK(pthread_join(thread, &solved) == 0 && solved != NULL);
+}
+
+TEST_ON(ON_ONE_TARGET, several_threads_call_at_once) {
+    problem p = new_problem();
+    pthread_t callers[CALLERS];
+    for (int i = 0; i < CALLERS; i++)
+        if (pthread_create(&callers[i], NULL, solve_repeatedly, &p)) abandon_test("no thread");
+    for (int i = 0; i < CALLERS; i++) expect_solved(callers[i]);
 }
 
 static int running_threads(void) {
@@ -213,3 +215,4 @@ TEST_ON(ON_ONE_TARGET, the_default_thread_count_follows_the_tightest_cgroup_quot
     }
     CHECK(qv_cgroup_processors(root, root) == INT32_MAX);
 }
+#endif

@@ -50,6 +50,33 @@ suites = files(
   'user_cases.c',
 )
 
+if for_wasm
+  wasm_suite = static_library(
+    'suite',
+    harness + suites,
+    c_args: ['-D_GNU_SOURCE', '-O1'],
+    include_directories: include_directories('../cpu'),
+    dependencies: [quaver_dep, cmocka],
+  )
+  lend_threads = files('wasm/lend_threads.cjs')
+  pool_args = [
+    '--pre-js=' + meson.current_source_dir() / 'wasm/lend_threads.cjs',
+    '-sEXPORTED_FUNCTIONS=_main,_malloc,_qv_wasm_serve,_qv_wasm_count_threads',
+  ]
+  foreach suffix, variant_args : wasm_variants
+    program = executable(
+      'quaver_tests' + suffix,
+      name_suffix: 'cjs',
+      link_whole: wasm_suite,
+      link_args: [wasm_link_args, variant_args, '-sEXIT_RUNTIME', suffix == '' ? [] : pool_args],
+      link_depends: lend_threads,
+      dependencies: [quaver_dep, cmocka],
+    )
+    test('numerics' + suffix, program, timeout: 1800, verbose: true)
+  endforeach
+  subdir_done()
+endif
+
 quaver_tests = executable(
   'quaver_tests',
   harness + suites + cpu_quota_source,

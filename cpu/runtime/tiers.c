@@ -15,7 +15,9 @@ extern const qv_cpu_kernels qv_cpu_kernels_scalar, qv_cpu_kernels_simd128, qv_cp
 
 /* Slowest first. The build defines each QV_KERNELS_* as a table's address or NULL. */
 static const qv_tier tiers[] = {
+#ifndef __wasm__
     {"scalar", 0, QV_KERNELS_SCALAR},
+#endif
     {"simd128", QV_HAS_SIMD128, QV_KERNELS_SIMD128},
 #if defined(__x86_64__)
     {"avx2", QV_HAS_AVX2, QV_KERNELS_AVX2},

@@ -89,6 +89,8 @@ QV_INLINE vi vi_lane_numbers(void) {
 #include "simd/avx2.h"
 #elif defined(QV_SIMD_NEON)
 #include "simd/neon.h"
+#elif defined(QV_SIMD_WASM)
+#include "simd/wasm.h"
 #elif defined(QV_SIMD_128)
 #include "simd/simd128.h"
 #else

@@ -68,19 +68,21 @@ apt_install() {
     "${install[@]}" &>/dev/null || { quietly "${as_root[@]}" apt-get update && quietly "${install[@]}"; }
 }
 
-conda_install() {
-    local manager verb=create
-    [[ -d $conda_prefix ]] && verb=install
+# conda_into PREFIX PACKAGE...
+conda_into() {
+    local prefix=$1 manager verb=create
+    shift
+    [[ -d $prefix/conda-meta ]] && verb=install
     for manager in micromamba mamba conda; do
         have "$manager" || continue
         say "installing $* from conda-forge"
-        quietly "$manager" "$verb" -y -p "$conda_prefix" --override-channels -c conda-forge "$@" ||
-            return 1
-        use_conda_prefix
+        quietly "$manager" "$verb" -y -p "$prefix" --override-channels -c conda-forge "$@"
         return
     done
     return 1
 }
+
+conda_install() { conda_into "$conda_prefix" "$@" && use_conda_prefix; }
 
 # provide DEBIAN_PACKAGES CONDA_PACKAGES CHECK...: makes CHECK pass, if a package manager can.
 # shellcheck disable=SC2086 # the package lists are split on purpose
@@ -136,12 +138,15 @@ has_recent_meson() {
     have meson && have ninja && printf '1.3\n%s\n' "$(meson --version)" | sort -C -V
 }
 
+need_meson() {
+    has_recent_meson && return
+    need_python_packages 'meson>=1.3' ninja
+    PATH=$venv/bin:$PATH
+}
+
 need_build_tools() {
     require 'gcc libc6-dev' c-compiler has_header stdio.h
-    if ! has_recent_meson; then
-        need_python_packages 'meson>=1.3' ninja
-        PATH=$venv/bin:$PATH
-    fi
+    need_meson
     provide libsimde-dev simde has_header simde/simde-common.h ||
         say "SIMDe (libsimde-dev) is missing: building without the 128-bit CPU tier"
 }

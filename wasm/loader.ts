@@ -1,0 +1,182 @@
+/** Loads the plain or the threaded module. docs/wasm.md describes both. */
+import { describeError, instantiate, nodeBuiltin } from "./instance.js";
+import type { WasmExports } from "./instance.js";
+import { compile, WasmLoadError } from "./source.js";
+import { Thread } from "./threads.js";
+
+export { WasmLoadError };
+export type { WasmExports };
+
+export interface LoadOptions {
+  /** The caller's thread included. Default: the processors, up to 4. */
+  threads?: number | undefined;
+  /** Where quaver.wasm is. Default: beside this script. */
+  url?: URL | string | undefined;
+  /** Where quaver-threads.wasm is. Default: beside this script, unless `url` is given. */
+  threadsUrl?: URL | string | undefined;
+  /** The most that the memory may grow to. Default: 4 GiB, or what the engine grants. */
+  maximumBytes?: number | undefined;
+  /** Refuse a module of any other version. */
+  version?: string | undefined;
+}
+
+/** Only one thread at a time may be in any of the exports, malloc and free included. */
+export interface WasmModule {
+  readonly exports: WasmExports;
+  /** Any call may grow it, which outdates the views of its buffer. */
+  readonly memory: WebAssembly.Memory;
+  readonly maximumBytes: number;
+  /** How many threads really compute, the caller's included. */
+  readonly threads: number;
+  readonly whyFewerThreads: string | undefined;
+  /** In the threaded module: calls an export on a worker that is kept for this. */
+  readonly runOnWorker: ((name: string, argument: number) => Promise<number>) | undefined;
+  /** Ends the workers. */
+  close(): void;
+}
+
+const PAGE_BYTES = 1 << 16;
+const INITIAL_PAGES = 16;
+const MOST_PAGES = 1 << 16;
+const STACK_BYTES = 256 << 10;
+const THREAD_LOCAL_BYTES = 4 << 10;
+const DEFAULT_THREADS = 4;
+const MOST_THREADS = 256;
+
+interface Heap {
+  memory: WebAssembly.Memory;
+  maximumBytes: number;
+}
+
+interface Instance extends Heap {
+  module: WebAssembly.Module;
+  exports: WasmExports;
+}
+
+/** An engine reserves a shared memory's whole maximum at once, which a phone may refuse. */
+function reserve(maximumBytes: number | undefined, shared: boolean): Heap {
+  let maximum = Math.min(Math.floor((maximumBytes ?? Infinity) / PAGE_BYTES), MOST_PAGES);
+  for (; ; maximum >>= 1) {
+    try {
+      const memory = new WebAssembly.Memory({ initial: INITIAL_PAGES, maximum, shared });
+      return { memory, maximumBytes: maximum * PAGE_BYTES };
+    } catch (error) {
+      if (maximum < 2 * INITIAL_PAGES) throw error;
+    }
+  }
+}
+
+function versionOf({ exports, memory }: Instance): string {
+  const bytes = new Uint8Array(memory.buffer).subarray(exports.qv_version() >>> 0);
+  return String.fromCharCode(...bytes.subarray(0, bytes.indexOf(0)));
+}
+
+/** After a failure, the browser's cached copy may be what is wrong. */
+let cache: RequestCache = "default";
+
+async function open(url: URL | string, heap: Heap, version: string | undefined): Promise<Instance> {
+  try {
+    const module = await compile(url, cache);
+    const instance = { ...heap, module, exports: await instantiate(module, heap.memory) };
+    instance.exports._initialize();
+    const found = versionOf(instance);
+    if (found !== (version ?? found))
+      throw new WasmLoadError(url, `it is from Quaver ${found}, not ${String(version)}`);
+    return instance;
+  } catch (error) {
+    cache = "reload";
+    if (error instanceof WasmLoadError) throw error;
+    const reason = `it is another module, or from another version (${describeError(error)})`;
+    throw new WasmLoadError(url, reason, error);
+  }
+}
+
+async function loadPlain(options: LoadOptions, whyFewerThreads?: string): Promise<WasmModule> {
+  const url = options.url ?? new URL("./quaver.wasm", import.meta.url);
+  let heap: Heap;
+  try {
+    heap = reserve(options.maximumBytes, false);
+  } catch (error) {
+    throw new WasmLoadError(url, `there is no memory for it (${describeError(error)})`, error);
+  }
+  const { exports } = await open(url, heap, options.version);
+  const close = (): void => undefined;
+  return { ...heap, exports, threads: 1, whyFewerThreads, runOnWorker: undefined, close };
+}
+
+async function withThreads(instance: Instance, wanted: number): Promise<WasmModule> {
+  const { module, exports, memory, maximumBytes } = instance;
+  const threads: Thread[] = [];
+  const allocateStack = (): number => {
+    const bottom = exports.malloc(STACK_BYTES + THREAD_LOCAL_BYTES + 16) >>> 0;
+    return bottom && Math.ceil((bottom + STACK_BYTES) / 16) * 16;
+  };
+  const start = async (stackTop: number, serves: boolean): Promise<Thread> => {
+    if (!stackTop) throw new Error("there is no memory for a worker's stack");
+    const thread = new Thread();
+    threads.push(thread);
+    await thread.start({ module, memory, stackTop, serves });
+    return thread;
+  };
+
+  const callerStack = allocateStack();
+  const starts = Array.from({ length: wanted - 1 }, () => start(allocateStack(), true));
+  const failures = (await Promise.allSettled(starts)).filter((each) => each.status === "rejected");
+  exports.qv_wasm_count_threads(starts.length - failures.length);
+
+  let caller: Thread | undefined;
+  const runOnWorker = async (name: string, argument: number): Promise<number> => {
+    caller ??= await start(callerStack, false);
+    const result = await caller.ask({ name, argument });
+    memory.grow(0); // until then, this thread may not see that the worker has grown it
+    return result;
+  };
+  return {
+    exports,
+    memory,
+    maximumBytes,
+    threads: wanted - failures.length,
+    whyFewerThreads: failures[0] && describeError(failures[0].reason),
+    runOnWorker: failures.length < starts.length ? runOnWorker : undefined,
+    close: () => {
+      for (const thread of threads) thread.close();
+    },
+  };
+}
+
+function whyNoThreads(options: LoadOptions): string | undefined {
+  if (options.url && !options.threadsUrl) return "url is given without threadsUrl";
+  if (nodeBuiltin || (typeof crossOriginIsolated === "boolean" && crossOriginIsolated))
+    return undefined;
+  return (
+    "the page isn't cross-origin isolated: threads need the headers " +
+    "Cross-Origin-Opener-Policy: same-origin and Cross-Origin-Embedder-Policy: require-corp"
+  );
+}
+
+function defaultThreads(): number {
+  const browser = typeof navigator === "object" ? navigator.hardwareConcurrency : 1;
+  const processors = nodeBuiltin?.("node:os").availableParallelism() ?? browser;
+  return Math.min(processors || 1, DEFAULT_THREADS);
+}
+
+/** Makes a new instance each time, so a call that has failed can be tried again. */
+export async function loadModule(options: LoadOptions = {}): Promise<WasmModule> {
+  const { threads = defaultThreads(), maximumBytes = Infinity } = options;
+  if (!Number.isInteger(threads) || threads < 1 || threads > MOST_THREADS)
+    throw new RangeError(`threads is ${String(threads)}; expected a whole number from 1 to 256`);
+  if (!(maximumBytes >= INITIAL_PAGES * PAGE_BYTES))
+    throw new RangeError(`maximumBytes is ${String(maximumBytes)}; expected at least 1 MiB`);
+  if (threads === 1) return loadPlain(options);
+
+  const obstacle = whyNoThreads(options);
+  if (obstacle) return loadPlain(options, obstacle);
+  let heap: Heap;
+  try {
+    heap = reserve(maximumBytes, true);
+  } catch (error) {
+    return loadPlain(options, `there is no shared memory (${describeError(error)})`);
+  }
+  const url = options.threadsUrl ?? new URL("./quaver-threads.wasm", import.meta.url);
+  return withThreads(await open(url, heap, options.version), threads);
+}

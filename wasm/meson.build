@@ -1,0 +1,36 @@
+# The loader makes the memory, and picks its real maximum. Its constants match these.
+wasm_link_args = [
+  '-sIMPORTED_MEMORY',
+  '-sALLOW_MEMORY_GROWTH',
+  '-sINITIAL_MEMORY=1MB',
+  '-sMAXIMUM_MEMORY=4GB',
+  '-sSTACK_SIZE=256KB',
+  '-Wl,--stack-first',
+]
+
+# The C library stays the single-threaded one: pool threads run kernels, and never allocate.
+wasm_variants = {
+  '': [],
+  '-threads': ['-Wl,--shared-memory', '-Wl,--no-check-features', '-Wl,--export=__wasm_init_tls'],
+}
+
+wasm_modules = []
+foreach suffix, variant_args : wasm_variants
+  wasm_modules += executable(
+    'quaver' + suffix,
+    'system.c',
+    name_suffix: 'wasm',
+    link_whole: libquaver,
+    link_args: [
+      wasm_link_args,
+      variant_args,
+      '-O3',
+      '--no-entry',
+      # The public API is what has default visibility.
+      '-Wl,--export-dynamic',
+      '-sEXPORTED_FUNCTIONS=_malloc,_free',
+    ],
+    gnu_symbol_visibility: 'hidden',
+  )
+endforeach
+alias_target('modules', wasm_modules)
