@@ -161,10 +161,26 @@ def test_parameters_on_two_devices(cuda):
         qt.Int8Linear(8, 8, device=cuda)(torch.ones(8))
 
 
+def test_leaving_the_gpu_frees_its_memory(cuda):
+    layer, x = qt.Int8Linear(256, 256, device=cuda), with_outliers(1, 256).to(cuda)
+    expected = layer(x).detach()
+    on_gpu = torch.cuda.memory_allocated()
+    layer.cpu()
+    assert on_gpu - torch.cuda.memory_allocated() >= layer.weight.nbytes + layer.SCB.nbytes
+    assert torch.equal(layer.to(cuda)(x), expected)
+
+
 def test_second_gpu(cuda):
     if torch.cuda.device_count() < 2:
         pytest.skip("there is only one GPU")
-    layer, x = qt.Int8Linear(256, 64, device=cuda), with_outliers(200, 256).half()
-    expected = layer(x.cuda())
-    assert all_equal([layer.to("cuda:1")(x.to("cuda:1"))], [expected])
+    first, second = qt.Int8Linear(256, 64), qt.FusedMLP(64, dtype=torch.float16)
+    x = with_outliers(200, 256).half().requires_grad_()
+
+    def run(one, other):
+        y = second.to(other)(first.to(one)(x.to(one)).to(other))
+        return y, *torch.autograd.grad(y.sum(), x)
+
+    expected = run("cuda:0", "cuda:0")
+    assert all_equal(run("cuda:0", "cuda:1"), expected)
+    assert all_equal(run("cuda:1", "cuda:0"), expected)
     assert torch.cuda.current_device() == 0

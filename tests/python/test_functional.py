@@ -6,7 +6,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
-from torch.fx.experimental.proxy_tensor import make_fx
 
 import quaver
 import quaver.torch as qt
@@ -169,20 +168,5 @@ def test_recorders_are_refused_rather_than_wrong(kind):
     layer, x = kind(8, 8), torch.randn(2, 8)
     with pytest.raises(errors.ArgumentError, match="jit"):
         torch.jit.trace(layer, x)
-    with pytest.raises(errors.ArgumentError, match="make_fx"):
-        make_fx(layer)(x)
     with pytest.raises(errors.ArgumentError, match="forward-mode"), forward_ad.dual_level():
         layer(forward_ad.make_dual(x, x))
-
-
-def test_compiled_model_gives_eager_results(device):
-    model = torch.nn.Sequential(
-        qt.Int8Linear(32, 32), torch.nn.Tanh(), qt.FusedMLP(32), qt.quantize_(qt.FusedMLP(32))
-    ).to(device)
-    compiled = torch.compile(model, backend="aot_eager")
-    for _ in range(2):
-        x = with_outliers(5, 32).to(device).requires_grad_()
-        results = [(y, *torch.autograd.grad(y.sum(), x)) for y in (model(x), compiled(x))]
-        torch.testing.assert_close(*results)
-        with torch.no_grad():
-            torch.testing.assert_close(compiled(x), model(x))

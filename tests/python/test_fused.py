@@ -1,6 +1,11 @@
+import copy
+import functools
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import quaver.torch as qt
 from quaver import errors
@@ -182,3 +187,38 @@ def test_compat_extension_functions_make_an_mlp(device, is_gelu):
     assert all(error(*pair) < 1e-5 for pair in zip(actual, expected, strict=True))
     with pytest.raises(errors.QuaverError, match="saved"):
         compat.bias_act_linear_dgrad_bgrad(weight2, grad_y, saved[:, :5].byte(), True, 0)
+
+
+MODULES = {
+    "dense": lambda: qt.FusedDense(32, 32, activation="gelu"),
+    "mlp": lambda: qt.FusedMLP(32, checkpoint_lvl=1),
+    "int8_mlp": lambda: qt.quantize_(qt.FusedMLP(32)),
+}
+
+
+@pytest.mark.parametrize("name", MODULES)
+def test_copies_moves_and_modes_give_the_same_bits(device, name):
+    module, x = MODULES[name]().to(device), torch.randn(6, 32, device=device, requires_grad=True)
+
+    def results(run):
+        y = run(x)
+        return y, *torch.autograd.grad(y.square().sum(), x)
+
+    expected = results(module)
+    restored = copy.deepcopy(module).to("meta")
+    assert restored(x.to("meta")).shape == expected[0].shape
+    restored.to_empty(device=device).load_state_dict(module.state_dict())
+    recomputed = functools.partial(checkpoint, module, use_reentrant=False)
+    for twin in restored, pickle.loads(pickle.dumps(module)), recomputed, module.cpu().to(device):
+        assert all_equal(results(twin), expected)
+    with torch.inference_mode():
+        assert torch.equal(module(x), expected[0])
+
+
+def test_an_mlp_whose_layers_share_a_weight(device):
+    mlp = qt.FusedMLP(16, 16, activation="silu", bias1=False, bias2=False, device=device)
+    mlp.fc2.weight = mlp.fc1.weight
+    x, weight = torch.randn(5, 16, device=device), f64(mlp.fc1.weight)
+    mlp(x).sum().backward()
+    (ACTIVATIONS["silu"](f64(x) @ weight.T) @ weight.T).sum().backward()
+    assert error(mlp.fc1.weight.grad, weight.grad) < 1e-5

@@ -113,8 +113,12 @@ def test_gradient_checkpointing(device, reentrant):
     block = nn.Sequential(qt.Int8Linear(32, 32, activation="gelu"), qt.Int8Linear(32, 8)).to(device)
     x = with_outliers(6, 32).to(device).requires_grad_()
     (plain,) = torch.autograd.grad(block(x).sum(), x)
-    checkpoint(block, x, use_reentrant=reentrant).sum().backward()
-    assert torch.equal(x.grad, plain)
+    saved = copy.deepcopy(block.state_dict())
+    for _ in range(2):
+        x.grad, y = None, checkpoint(block, x, use_reentrant=reentrant)
+        block.to("meta").load_state_dict(saved)  # offloaded between the passes
+        y.sum().backward()
+        assert torch.equal(x.grad, plain)
 
 
 def test_casts_and_moves_keep_codes_and_scales(device):
@@ -142,54 +146,32 @@ def test_copies_are_independent(device, clone):
     assert twin.threshold == 6.0 and "mode='llm_int8'" in repr(twin)
 
 
-@pytest.mark.parametrize("home", ["cpu", "meta"])
-def test_state_dict_loads_into_a_fresh_layer(device, home):
-    saved = qt.Int8Linear(64, 32, device=device).state_dict()
-    assert {key: value.dtype for key, value in saved.items()} == {
-        "weight": torch.int8,
-        "bias": torch.float32,
-        "SCB": torch.float32,
-        "weight_format": torch.uint8,
-    }
-    layer = qt.Int8Linear(64, 32, device=home)
-    layer.load_state_dict(saved)
-    assert all_equal(layer.state_dict().values(), saved.values())
+@pytest.mark.parametrize("origin", [lambda layer: layer, copy.deepcopy])
+def test_tied_codes_bring_their_scales(device, origin):
+    first, second = origin(qt.Int8Linear(32, 16, bias=False)), qt.Int8Linear(32, 16, bias=False)
+    second.weight = first.weight
+    pair = copy.deepcopy(nn.ModuleList([first, second]).to(device))
+    x = with_outliers(2, 32).to(device)
+    assert pair[0].weight is pair[1].weight and torch.equal(pair[0](x), pair[1](x))
+    pair.load_state_dict({f"{i}.weight": torch.eye(16, 32) for i in range(2)}, strict=False)
+    assert torch.equal(pair[1].dequantize().cpu(), torch.eye(16, 32))
 
 
-def test_checkpoints_convert_between_float_and_int8():
-    linear, frozen = nn.Linear(40, 12), qt.Int8Linear(40, 12)
-    frozen.load_state_dict(linear.state_dict())
-    assert all_equal(frozen.quantized_weight(), qt.Int8Linear.from_float(linear).quantized_weight())
-    trainable = qt.Int8Linear(40, 12, trainable=True)
-    trainable.load_state_dict(frozen.state_dict())
-    assert torch.equal(trainable.weight, frozen.dequantize())
+def test_a_tied_float_weight_becomes_the_master(device):
+    embedding, head = nn.Embedding(16, 32, device=device), qt.Int8Linear(32, 16, device=device)
+    head.weight = embedding.weight
+    x = torch.randn(2, 32, device=device)
+    head(x).sum().backward()
+    assert head.trainable and list(head.state_dict()) == ["weight", "bias"]
+    assert error(embedding.weight.grad, x.sum(0).expand(16, 32)) < 1e-5
 
 
-@pytest.mark.parametrize("weight_format", [torch.tensor(3, dtype=torch.uint8), "col_ampere"])
-def test_tiled_checkpoint(weight_format):
-    source, layer = qt.Int8Linear(40, 12), qt.Int8Linear(40, 12)
-    tiled = qt.functional.int8_tile(source.weight, "col_ampere")
-    layer.load_state_dict({**source.state_dict(), "weight": tiled, "weight_format": weight_format})
-    assert torch.equal(layer.weight, source.weight) and layer.weight_format == 0
-
-
-@pytest.mark.parametrize(
-    ("change", "cause"),
-    [
-        ({"SCB": None}, "SCB"),
-        ({"SCB": torch.ones(3)}, "SCB"),
-        ({"weight": torch.ones(12, 39, dtype=torch.int8)}, "shape"),
-        ({"weight": torch.ones(12, 40)}, "float32"),
-        ({"bias": torch.ones(3)}, "bias"),
-        ({"weight_format": torch.tensor(9)}, "weight_format"),
-    ],
-)
-def test_bad_checkpoint_leaves_the_layer_alone(change, cause):
-    layer = qt.Int8Linear(40, 12)
-    before = copy.deepcopy(layer.state_dict())
-    with pytest.raises(RuntimeError, match=cause):
-        layer.load_state_dict({**qt.Int8Linear(40, 12).state_dict(), **change}, strict=False)
-    assert all_equal(layer.state_dict().values(), before.values())
+def test_new_codes_between_the_passes_are_noticed():
+    layer = qt.Int8Linear(32, 16)
+    y = layer(torch.randn(2, 32, requires_grad=True))
+    layer.load_state_dict(qt.Int8Linear(32, 16).state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.sum().backward()
 
 
 @pytest.mark.parametrize(

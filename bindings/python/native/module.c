@@ -22,6 +22,22 @@ PyObject *raise_status(qv_status status) {
     return PyErr_Occurred() ? NULL : raise_error(status, "%s", qv_last_error());
 }
 
+/* For each op by name, whether it writes each of its arguments. */
+static PyObject *list_op_outputs(void) {
+    PyObject *outputs = PyDict_New();
+    for (size_t index = 0; outputs && qv_op(index); index++) {
+        const qv_op_info *op = qv_op(index);
+        char flags[QV_MAX_OP_ARGUMENTS];
+        for (size_t at = 0; at < op->argument_count; at++) {
+            flags[at] = (char)(op->arguments[at].kind == QV_ARGUMENT_OUTPUT);
+        }
+        PyObject *bytes = PyBytes_FromStringAndSize(flags, (Py_ssize_t)op->argument_count);
+        if (!bytes || PyDict_SetItemString(outputs, op->name, bytes) != 0) Py_CLEAR(outputs);
+        Py_XDECREF(bytes);
+    }
+    return outputs;
+}
+
 static struct PyModuleDef definition = {
     .m_base = PyModuleDef_HEAD_INIT,
     .m_name = "quaver._native",
@@ -33,11 +49,14 @@ static struct PyModuleDef definition = {
 PyMODINIT_FUNC PyInit__native(void) {
     PyObject *module = PyModule_Create(&definition);
     PyObject *ops = module ? make_op_functions() : NULL;
-    bool made = ops && PyModule_AddObjectRef(module, "ops", ops) == 0 &&
+    PyObject *outputs = ops ? list_op_outputs() : NULL;
+    bool made = outputs && PyModule_AddObjectRef(module, "ops", ops) == 0 &&
+                PyModule_AddObjectRef(module, "op_outputs", outputs) == 0 &&
                 PyModule_AddFunctions(module, dlpack_functions) == 0 &&
                 PyModule_AddFunctions(module, torch_functions) == 0 &&
                 PyModule_AddFunctions(module, column_functions) == 0 &&
                 PyModule_AddStringConstant(module, "version", qv_version()) == 0;
+    Py_XDECREF(outputs);
     Py_XDECREF(ops);
     if (!made) Py_CLEAR(module);
     return module;

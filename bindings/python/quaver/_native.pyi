@@ -6,6 +6,7 @@ _Sizes = tuple[int, ...]
 
 version: str
 ops: dict[str, Callable[..., None]]  # native/marshal.c says what they take
+op_outputs: dict[str, bytes]  # whether an op writes each of its arguments
 
 def context_create(
     device: _Device, stream: int, threads: int, cpu_tier: str | None, cuda_arch: int, /

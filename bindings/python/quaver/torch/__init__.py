@@ -3,6 +3,15 @@
 from quaver.torch import functional, optim
 from quaver.torch._convert import quantize_
 from quaver.torch._fused import FusedDense, FusedMLP
+from quaver.torch._guard import guard_checkpoints
 from quaver.torch._int8_linear import Int8Linear
 
-__all__ = ["FusedDense", "FusedMLP", "Int8Linear", "functional", "optim", "quantize_"]
+__all__ = [
+    "FusedDense",
+    "FusedMLP",
+    "Int8Linear",
+    "functional",
+    "guard_checkpoints",
+    "optim",
+    "quantize_",
+]

@@ -1,187 +1,26 @@
-"""The layers as differentiable functions. Each pass is made of calls into C."""
+"""The layers as differentiable functions, which torch.compile can trace."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import Function
-from torch.autograd.function import once_differentiable
 
 from quaver._names import Activation
 from quaver.torch import functional as ops
-from quaver.torch._host import autocast, needs_grad, uncompiled
+from quaver.torch._host import autocast, needs_grad
+from quaver.torch._int8_checkpoint import quantize
+from quaver.torch._library import op_when_compiling
+from quaver.torch._passes import (
+    ActivateFunction,
+    DenseFunction,
+    Int8LinearFunction,
+    Int8MlpFunction,
+    MlpFunction,
+    Options,
+    forward_options,
+)
 
-Options = dict[str, Any]
-Gradients = tuple[Tensor | None, ...]
-
-
-def _first_order(backward: Callable[[Any, Tensor], Gradients]) -> Callable[..., Gradients]:
-    """once_differentiable, which has work to do only under create_graph."""
-    guarded = once_differentiable(backward)
-
-    def either(ctx: Any, grad_y: Tensor) -> Gradients:
-        return guarded(ctx, grad_y) if torch.is_grad_enabled() else backward(ctx, grad_y)
-
-    return either
-
-
-def _dtype_if_trained(bias: Tensor | None) -> torch.dtype | None:
-    return bias.dtype if bias is not None and bias.requires_grad else None
-
-
-def _forward_options(options: Options) -> Options:
-    without_backward = dict(options)
-    del without_backward["backward"]
-    return without_backward
-
-
-def _through_activation(
-    ctx: Any, grad_y: Tensor, saved: Tensor | None, sums_later: bool
-) -> tuple[Tensor, Tensor | None]:
-    """z's gradient, and the bias's unless the weight's gradient is to bring it along."""
-    if saved is None and (sums_later or ctx.bias_dtype is None):
-        return grad_y, None
-    return ops.activate_backward(grad_y, saved, ctx.activation, bias_dtype=ctx.bias_dtype)
-
-
-class Int8LinearFunction(Function):
-    """`master` is the float weight behind the codes, or None if they are frozen."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        master: Tensor | None,
-        bias: Tensor | None,
-        weight: tuple[Tensor, Tensor],
-        options: Options,
-    ) -> Tensor:
-        ctx.options, ctx.activation = options, options["activation"]
-        ctx.bias_dtype = _dtype_if_trained(bias)
-        settings = _forward_options(options)
-        if ctx.activation:
-            y, saved = ops.int8_linear_saving(x, weight, bias, **settings)
-        else:
-            y, saved = ops.int8_linear(x, weight, bias, **settings), None
-        kept_weight = weight if ctx.needs_input_grad[0] else (None, None)
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, saved, *kept_weight)
-        return y
-
-    @staticmethod
-    @_first_order
-    def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        x, saved, codes, scales = ctx.saved_tensors
-        grad_z, grad_bias = _through_activation(ctx, grad_y, saved, sums_later=x is not None)
-        grad_x = grad_master = None
-        if codes is not None:
-            backward = ctx.options["backward"]
-            grad_x = ops.int8_linear_backward_input(grad_z, (codes, scales), backward=backward)
-        if x is not None:
-            grad_master, sums = ops.int8_linear_backward_weight(
-                grad_z,
-                x,
-                bias_dtype=ctx.bias_dtype if grad_bias is None else None,
-                threshold=ctx.options["threshold"],
-                backward=ctx.options["backward"],
-            )
-            grad_bias = sums if grad_bias is None else grad_bias
-        return grad_x, grad_master, grad_bias, None, None
-
-
-class _Int8Mlp(Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        bias1: Tensor | None,
-        bias2: Tensor | None,
-        weight1: tuple[Tensor, Tensor],
-        weight2: tuple[Tensor, Tensor],
-        options: Options,
-        recompute: bool,
-    ) -> Tensor:
-        settings = _forward_options(options)
-        y, saved = ops.int8_mlp(x, weight1, bias1, weight2, bias2, save=not recompute, **settings)
-        ctx.options, ctx.bias_dtypes = options, (_dtype_if_trained(bias1), _dtype_if_trained(bias2))
-        ctx.save_for_backward(
-            *((x, bias1) if recompute else (None, None)), saved, *weight1, *weight2
-        )
-        return y
-
-    @staticmethod
-    @_first_order
-    def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        x, bias1, saved, codes1, scales1, codes2, scales2 = ctx.saved_tensors
-        inputs = x, (codes1, scales1), bias1, (codes2, scales2), saved
-        grads = ops.int8_mlp_backward(grad_y, *inputs, bias_dtypes=ctx.bias_dtypes, **ctx.options)
-        return *grads, None, None, None, None
-
-
-class _Dense(Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        activation: Activation | None,
-        tuning: Options,
-    ) -> Tensor:
-        ctx.activation, ctx.tuning, ctx.bias_dtype = activation, tuning, _dtype_if_trained(bias)
-        if activation:
-            y, saved = ops.dense_saving(x, weight, bias, activation=activation, **tuning)
-        else:
-            y, saved = ops.dense(x, weight, bias, **tuning), None
-        for_x, for_weight = ctx.needs_input_grad[:2]
-        ctx.save_for_backward(x if for_weight else None, weight if for_x else None, saved)
-        return y
-
-    @staticmethod
-    @_first_order
-    def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        x, weight, saved = ctx.saved_tensors
-        grad_z, grad_bias = _through_activation(ctx, grad_y, saved, sums_later=x is not None)
-        grad_x = grad_weight = None
-        if weight is not None:
-            grad_x, _ = ops.dense_backward_input(grad_z, weight, **ctx.tuning)
-        if x is not None:
-            dtype = ctx.bias_dtype if grad_bias is None else None
-            grad_weight, sums = ops.dense_backward_weight(grad_z, x, bias_dtype=dtype, **ctx.tuning)
-            grad_bias = sums if grad_bias is None else grad_bias
-        return grad_x, grad_weight, grad_bias, None, None
-
-
-class _Mlp(Function):
-    @staticmethod
-    def forward(ctx: Any, options: Options, checkpoint_lvl: int, *inputs: Any) -> Tensor:
-        y, saved, hidden = ops.mlp(*inputs, checkpoint_lvl=checkpoint_lvl, **options)
-        ctx.options = options
-        ctx.save_for_backward(*inputs, saved, hidden)
-        return y
-
-    @staticmethod
-    @_first_order
-    def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        wanted = ctx.needs_input_grad[2:]
-        return (
-            None,
-            None,
-            *ops.mlp_backward(grad_y, *ctx.saved_tensors, wanted=wanted, **ctx.options),
-        )
-
-
-class _Activate(Function):
-    @staticmethod
-    def forward(ctx: Any, z: Tensor, activation: Activation) -> Tensor:
-        ctx.activation = activation
-        ctx.save_for_backward(z)
-        return ops.activate(z, activation)
-
-    @staticmethod
-    @_first_order
-    def backward(ctx: Any, grad_y: Tensor) -> Gradients:
-        return ops.activate_backward(grad_y, ctx.saved_tensors[0], ctx.activation)[0], None
+_INT8_OPTIONS = "float threshold, str mode, str backward, str? activation"
 
 
 def dense_tuning(x: Tensor, heuristic: int) -> Options:
@@ -194,25 +33,81 @@ def dense_tuning(x: Tensor, heuristic: int) -> Options:
     return {"heuristic": heuristic, "allow_tf32": allow_tf32}
 
 
-@uncompiled
+@op_when_compiling("activate(Tensor z, str activation) -> Tensor")
 def activate(z: Tensor, activation: Activation) -> Tensor:
-    y: Tensor = _Activate.apply(z, activation)
+    y: Tensor = ActivateFunction.apply(z, activation)
     return y
 
 
-@uncompiled
+@op_when_compiling(
+    "dense(Tensor x, Tensor weight, Tensor? bias, str? activation, int heuristic) -> Tensor"
+)
+def _dense(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None, heuristic: int
+) -> Tensor:
+    tuning = dense_tuning(x, heuristic)
+    if not needs_grad(x, weight, bias):
+        return ops.dense(x, weight, bias, activation=activation, **tuning)
+    y: Tensor = DenseFunction.apply(x, weight, bias, activation, tuning)
+    return y
+
+
+@op_when_compiling(
+    "mlp(Tensor x, Tensor weight1, Tensor? bias1, Tensor weight2, Tensor? bias2, str activation,"
+    " int checkpoint_lvl, int heuristic) -> Tensor"
+)
+def _mlp(*arguments: Any) -> Tensor:
+    *inputs, activation, checkpoint_lvl, heuristic = arguments
+    options: Options = {"activation": activation, **dense_tuning(inputs[0], heuristic)}
+    if not needs_grad(*inputs):
+        return ops.mlp(*inputs, **options).y
+    y: Tensor = MlpFunction.apply(options, checkpoint_lvl, *inputs)
+    return y
+
+
+def _int8_options(*values: Any) -> Options:
+    return dict(zip(("threshold", "mode", "backward", "activation"), values, strict=True))
+
+
+@op_when_compiling(
+    f"int8_linear(Tensor x, Tensor weight, Tensor? scales, Tensor? bias, {_INT8_OPTIONS}) -> Tensor"
+)
+def _int8_linear(
+    x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, *settings: Any
+) -> Tensor:
+    options = _int8_options(*settings)
+    pair = quantize(weight.detach()) if scales is None else (weight, scales)
+    if not needs_grad(x, weight, bias):
+        return ops.int8_linear(x, pair, bias, **forward_options(options))
+    y: Tensor = Int8LinearFunction.apply(x, weight if scales is None else None, bias, pair, options)
+    return y
+
+
+@op_when_compiling(
+    "int8_mlp(Tensor x, Tensor codes1, Tensor scales1, Tensor? bias1, Tensor codes2,"
+    f" Tensor scales2, Tensor? bias2, {_INT8_OPTIONS}, int checkpoint_lvl) -> Tensor"
+)
+def _int8_mlp(*arguments: Any) -> Tensor:
+    x, codes1, scales1, bias1, codes2, scales2, bias2, *settings, checkpoint_lvl = arguments
+    weight1, weight2, options = (codes1, scales1), (codes2, scales2), _int8_options(*settings)
+    if not needs_grad(x, bias1, bias2):
+        return ops.int8_mlp(x, weight1, bias1, weight2, bias2, **forward_options(options))[0]
+    y: Tensor = Int8MlpFunction.apply(
+        x, bias1, bias2, weight1, weight2, options, checkpoint_lvl == 2
+    )
+    return y
+
+
+# Autocast stays outside the ops: a tracer may run their kernels where it is switched off.
+
+
 def dense(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation | None, heuristic: int
 ) -> Tensor:
     x, weight = autocast(x, weight)
-    tuning = dense_tuning(x, heuristic)
-    if not needs_grad(x, weight, bias):
-        return ops.dense(x, weight, bias, activation=activation, **tuning)
-    y: Tensor = _Dense.apply(x, weight, bias, activation, tuning)
-    return y
+    return _dense(x, weight, bias, activation, heuristic)
 
 
-@uncompiled
 def mlp(
     x: Tensor,
     weight1: Tensor,
@@ -224,15 +119,20 @@ def mlp(
     heuristic: int,
 ) -> Tensor:
     x, weight1, weight2 = autocast(x, weight1, weight2)
-    inputs = x, weight1, bias1, weight2, bias2
-    options: Options = {"activation": activation, **dense_tuning(x, heuristic)}
-    if not needs_grad(*inputs):
-        return ops.mlp(*inputs, **options).y
-    y: Tensor = _Mlp.apply(options, checkpoint_lvl, *inputs)
-    return y
+    return _mlp(x, weight1, bias1, weight2, bias2, activation, checkpoint_lvl, heuristic)
 
 
-@uncompiled
+def _settings(options: Options) -> tuple[Any, ...]:
+    return options["threshold"], options["mode"], options["backward"], options["activation"]
+
+
+def int8_linear(
+    x: Tensor, weight: Tensor, scales: Tensor | None, bias: Tensor | None, options: Options
+) -> Tensor:
+    """`weight` is int8 codes with their `scales`, or else a float master weight."""
+    return _int8_linear(*autocast(x), weight, scales, bias, *_settings(options))
+
+
 def int8_mlp(
     x: Tensor,
     weight1: tuple[Tensor, Tensor],
@@ -242,8 +142,5 @@ def int8_mlp(
     options: Options,
     checkpoint_lvl: int,
 ) -> Tensor:
-    (x,) = autocast(x)
-    if not needs_grad(x, bias1, bias2):
-        return ops.int8_mlp(x, weight1, bias1, weight2, bias2, **_forward_options(options))[0]
-    y: Tensor = _Int8Mlp.apply(x, bias1, bias2, weight1, weight2, options, checkpoint_lvl == 2)
-    return y
+    tensors = *autocast(x), *weight1, bias1, *weight2, bias2
+    return _int8_mlp(*tensors, *_settings(options), checkpoint_lvl)

@@ -15,6 +15,7 @@ from torch import nn
 from quaver._names import Backward, Mode
 from quaver.errors import ArgumentError, DeviceError, DTypeError
 from quaver.torch._fused import FusedDense
+from quaver.torch._guard import guard_checkpoints
 from quaver.torch._int8_linear import Int8Linear, check_int8_options, is_conv1d
 
 _Model = TypeVar("_Model", bound=nn.Module)
@@ -63,6 +64,7 @@ def quantize_(
         for name in names:
             _replace(model, name, layer)
     _leave_fast_paths(model)
+    guard_checkpoints(model)
     return model
 
 

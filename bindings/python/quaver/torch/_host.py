@@ -14,6 +14,7 @@ from quaver._context import Context
 from quaver._names import DTYPES, dtype_index, parse_device
 from quaver._ops import Ops
 from quaver.errors import ArgumentError, DeviceError, DTypeError
+from quaver.torch._library import record_launch
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -88,16 +89,16 @@ def uncompiled(function: _Function) -> _Function:
 
 _is_jit_tracing = torch._C._is_tracing
 _dispatch_mode_count = torch._C._len_torch_dispatch_stack
+_TRACING_MODES = tuple(torch._C._TorchDispatchModeKey.__members__.values())
 
 
-def refuse_recorders() -> None:
-    """These see only torch's own ops, and would leave Quaver's out of their result silently."""
+def is_recorded() -> bool:
+    """Whether a tracer needs to see Quaver's ops. One that would silently miss them is refused."""
     if _is_jit_tracing():
         raise ArgumentError("torch.jit.trace can't record Quaver's ops")
-    if _dispatch_mode_count() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY):
-        raise ArgumentError("make_fx and torch.export can't record Quaver's ops")
     if forward_ad._current_level >= 0:
         raise ArgumentError("Quaver's ops have no forward-mode derivative")
+    return bool(_dispatch_mode_count()) and any(map(torch._C._get_dispatch_mode, _TRACING_MODES))
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -126,8 +127,10 @@ def needs_grad(*tensors: Tensor | None) -> bool:
 
 @uncompiled
 def _run_op(op: str, arguments: tuple[Any, ...]) -> None:
-    refuse_recorders()
-    _native.ops[op](None, *arguments)
+    if is_recorded():
+        record_launch(op, arguments)
+    else:
+        _native.ops[op](None, *arguments)
 
 
 class TorchOps(Ops[Tensor, Tensor]):

@@ -1,19 +1,22 @@
 """The LLM.int8() layer as a torch module."""
 
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar, get_args
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
 from quaver import _native
-from quaver._names import LAYOUTS, Activation, Backward, Mode, choice_index
-from quaver.errors import ArgumentError, CheckpointError, DTypeError, QuaverError, ShapeError
+from quaver._names import Activation, Backward, Mode, choice_index
+from quaver.errors import ArgumentError, CheckpointError, DTypeError, ShapeError
+from quaver.torch import _autograd
 from quaver.torch import functional as ops
-from quaver.torch._autograd import Int8LinearFunction
-from quaver.torch._host import autocast, needs_grad, refuse_recorders
+from quaver.torch._host import autocast, is_recorded, needs_grad
+from quaver.torch._int8_checkpoint import convert_entries, quantize, row_major_format
+from quaver.torch._passes import Int8LinearFunction
+from quaver.torch._shards import is_distributed, whole
 
 _Value = TypeVar("_Value")
 
@@ -22,6 +25,8 @@ _int8_linear = _native.ops["int8_linear"]
 _is_compiling = torch.compiler.is_compiling
 _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _is_grad_enabled = torch.is_grad_enabled
+
+_layers: "weakref.WeakSet[Int8Linear]" = weakref.WeakSet()  # to find the scales of shared codes
 
 
 def checked_activation(activation: Activation | None, width: int) -> Activation | None:
@@ -42,10 +47,6 @@ def check_int8_options(threshold: float, mode: Mode, backward: Backward) -> None
 def is_conv1d(module: object) -> bool:
     """Whether this is GPT-2's linear layer, whose weight is transposed."""
     return type(module).__name__ == "Conv1D" and hasattr(module, "nf")
-
-
-def _quantize(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    return ops.int8_quantize_rows(matrix.float() if matrix.dtype == torch.float64 else matrix)[:2]
 
 
 class _Option(Generic[_Value]):
@@ -111,6 +112,7 @@ class Int8Linear(nn.Linear):
         self.return_residual = return_residual
         self.register_buffer("SCB", None)
         self.register_buffer("weight_format", None)
+        _layers.add(self)
         if not trainable:
             self._freeze(self.weight.detach())
 
@@ -158,19 +160,18 @@ class Int8Linear(nn.Linear):
 
     def quantized_weight(self) -> tuple[Tensor, Tensor]:
         """The codes and scales that the forward pass multiplies by."""
-        return _quantize(self.weight.detach()) if self.SCB is None else (self.weight, self.SCB)
+        return quantize(self.weight.detach()) if self.SCB is None else (self.weight, self.SCB)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The float weight that those stand for."""
-        return ops.int8_dequantize_rows(*self.quantized_weight(), dtype=dtype)
+        """The float weight that those stand for. If it is sharded, every rank has to ask."""
+        weight = whole(self.weight.detach())
+        pair = quantize(weight) if self.SCB is None else (weight, self.SCB.to(weight.device))
+        return ops.int8_dequantize_rows(*pair, dtype=dtype)
 
     def forward(self, input: Tensor) -> Any:
-        if _is_compiling():
-            return _uncompiled_forward(self, input)
-        return self._forward(input)
-
-    def _forward(self, input: Tensor) -> Any:
-        refuse_recorders()
+        if _is_compiling() or is_recorded():
+            y = _autograd.int8_linear(input, self.weight, self.SCB, self.bias, self._options)
+            return (y, input) if self.return_residual else y
         x = autocast(input)[0] if _is_any_autocast_enabled() else input
         options, scales = self._options, self._buffers["SCB"]
         weight: Any
@@ -193,6 +194,8 @@ class Int8Linear(nn.Linear):
         if self.trainable:
             super().reset_parameters()
             return
+        if is_distributed(self.weight):
+            raise ArgumentError("sharded int8 codes can't be reset: load them from a checkpoint")
         fresh = nn.Linear(self.in_features, self.out_features, device=self.weight.device)
         self._freeze(fresh.weight.detach())
         if self.bias is not None:
@@ -203,9 +206,27 @@ class Int8Linear(nn.Linear):
         return f"{super().extra_repr()}, {options}, trainable={self.trainable}"
 
     def _freeze(self, matrix: Tensor) -> None:
-        codes, self.SCB = _quantize(matrix)
+        codes, self.SCB = quantize(matrix)
         self.weight = nn.Parameter(codes, requires_grad=False)
-        self.weight_format = codes.new_zeros((), dtype=torch.uint8)
+        self.weight_format = row_major_format(codes.device)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        nn.Module.__setstate__(self, state)
+        _layers.add(self)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        """Makes `a.weight = b.weight` tie: codes bring their scales, and floats need none."""
+        super().register_parameter(name, param)
+        if name != "weight" or param is None or "SCB" not in self._buffers:
+            return
+        if param.is_floating_point():
+            if not param.is_meta:  # loaders put placeholders there
+                self._buffers.update(SCB=None, weight_format=None)
+            return
+        for other in _layers:
+            if other is not self and other._parameters.get("weight") is param:
+                self._buffers.update(SCB=other.SCB, weight_format=other.weight_format)
+                return
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         exact = () if self.trainable else (self.weight, self.SCB, self.weight_format)
@@ -230,55 +251,12 @@ class Int8Linear(nn.Linear):
         error_msgs: list[str],
     ) -> None:
         try:
-            self._adapt_checkpoint(state_dict, prefix)
-        except QuaverError as error:
-            error_msgs.append(f"{prefix}weight can't be loaded: {error}")
+            convert_entries(state_dict, prefix, self.weight, frozen=not self.trainable)
+        except CheckpointError as error:
+            error_msgs.append(str(error))
             return
         if self.weight.is_meta:  # there is nothing to copy into
             local_metadata = {**local_metadata, "assign_to_params_buffers": True}
         super()._load_from_state_dict(
             state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs
         )
-
-    def _adapt_checkpoint(self, state_dict: dict[str, Any], prefix: str) -> None:
-        """Brings the entries into this layer's form, since copy_ would cast floats to codes."""
-        weight, scales = state_dict.get(f"{prefix}weight"), state_dict.get(f"{prefix}SCB")
-        if not isinstance(weight, Tensor):
-            if scales is not None:
-                raise CheckpointError(f"it is missing, though {prefix}SCB is there")
-            return
-        shape = self.out_features, self.in_features
-        if weight.dtype == torch.int8:
-            if not isinstance(scales, Tensor) or scales.shape != shape[:1]:
-                raise CheckpointError(f"its scales {prefix}SCB are missing or not {shape[0]} long")
-            weight = _row_major(weight, state_dict.get(f"{prefix}weight_format", 0), shape)
-            scales = scales.to(weight.device, torch.float32)
-        elif scales is not None or not weight.is_floating_point():
-            raise CheckpointError(f"it is {weight.dtype}; it must be int8 with SCB, or float alone")
-        if weight.shape != shape:
-            raise CheckpointError(f"its shape is {tuple(weight.shape)}; the layer's is {shape}")
-        bias = state_dict.get(f"{prefix}bias")
-        if isinstance(bias, Tensor) and bias.shape != shape[:1]:
-            raise CheckpointError(f"{prefix}bias has shape {tuple(bias.shape)}, not {shape[:1]}")
-
-        if not self.trainable:
-            weight, scales = _quantize(weight.detach()) if scales is None else (weight, scales)
-            state_dict[f"{prefix}SCB"] = scales
-            state_dict[f"{prefix}weight_format"] = weight.new_zeros((), dtype=torch.uint8)
-        elif scales is not None:
-            weight = ops.int8_dequantize_rows(weight, scales, dtype=self.weight.dtype)
-            del state_dict[f"{prefix}SCB"]
-            state_dict.pop(f"{prefix}weight_format", None)
-        state_dict[f"{prefix}weight"] = weight
-
-
-_uncompiled_forward = _disable_dynamo(Int8Linear._forward)
-
-
-def _row_major(codes: Tensor, weight_format: Any, shape: tuple[int, int]) -> Tensor:
-    """Older bitsandbytes saved its codes tiled, and named the layout by number or by name."""
-    if codes.is_meta:
-        return codes
-    key = weight_format.tolist() if isinstance(weight_format, Tensor) else weight_format
-    index = choice_index("weight_format", key, (*range(len(LAYOUTS)), *LAYOUTS)) % len(LAYOUTS)
-    return ops.int8_untile(codes, LAYOUTS[index], shape) if index else codes

@@ -1,0 +1,39 @@
+"""Refusing a bad checkpoint before any of it is loaded."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+from torch import nn
+
+from quaver.torch._int8_checkpoint import check_entries, expect_shape
+from quaver.torch._int8_linear import Int8Linear
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def guard_checkpoints(model: _Model) -> _Model:
+    """Makes `model.load_state_dict` check the whole checkpoint first. `quantize_` calls this.
+
+    torch loads module by module, so a fault in one layer would leave those before it overwritten.
+    """
+    if not any(map(_is_guard, model._load_state_dict_pre_hooks.values())):
+        nn.Module.register_load_state_dict_pre_hook(model, _check_model)
+    return model
+
+
+def _is_guard(hook: Any) -> bool:
+    return getattr(hook, "hook", None) is _check_model
+
+
+def _check_model(model: nn.Module, state_dict: Mapping[str, Any], prefix: str, *_: Any) -> None:
+    if isinstance(model, Int8Linear):
+        check_entries(state_dict, prefix, (model.out_features, model.in_features))
+    elif type(model)._load_from_state_dict is nn.Module._load_from_state_dict:
+        for name, own in (*model._parameters.items(), *model._buffers.items()):
+            key, is_saved = prefix + name, name not in model._non_persistent_buffers_set
+            if is_saved and key in state_dict and own is not None and own.ndim:
+                expect_shape(key, state_dict[key], own.shape)
+    for name, child in model._modules.items():
+        # Any other hook may rewrite the entries below it, as a lazy module's does its shapes.
+        if child is not None and all(map(_is_guard, child._load_state_dict_pre_hooks.values())):
+            _check_model(child, state_dict, f"{prefix}{name}.")
