@@ -7,6 +7,7 @@ harness = files(
   'fixtures/int8_layer.c',
   'fixtures/layer_output.c',
   'fixtures/sample_call.c',
+  'fixtures/saved_file.c',
   'fixtures/sizes.c',
   'harness/allocator.c',
   'harness/array.c',
@@ -30,6 +31,10 @@ suites = files(
   'cpu_blocking.c',
   'cpu_threads.c',
   'dense.c',
+  'file_errors.c',
+  'file_models.c',
+  'file_paths.c',
+  'files.c',
   'int8_backward.c',
   'int8_extremes.c',
   'int8_linear.c',
@@ -85,3 +90,15 @@ quaver_tests = executable(
   dependencies: [quaver_dep, cmocka, libm, threads, cc.find_library('dl', required: false)],
 )
 test('numerics', quaver_tests, timeout: 1800, verbose: true)
+
+executable('interchange_leg', 'interchange/leg.c', dependencies: quaver_dep, build_by_default: false)
+
+if cc.get_id() == 'clang' and '-fsanitize=fuzzer-no-link' in get_option('c_args')
+  executable(
+    'fuzz_file',
+    'fuzz/file.c',
+    c_args: '-D_GNU_SOURCE',
+    link_args: '-fsanitize=fuzzer',
+    dependencies: quaver_dep,
+  )
+endif

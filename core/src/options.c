@@ -48,3 +48,17 @@ qv_status qv_read_int8_options(const qv_int8_options *given, qv_int8_options *op
     QV_TRY(qv_check_choice("options.backward", (int)options->backward, qv_int8_backward_names));
     return qv_check_choice("options.activation", (int)options->activation, qv_activation_names);
 }
+
+qv_status qv_read_step_options(const qv_step_options *given, qv_step_options *options) {
+    *options = qv_step_defaults();
+    QV_TRY(qv_read_struct("options", given, options, sizeof *options));
+    if (!(options->max_grad_norm >= 0))
+        return QV_FAIL(QV_ERROR_ARGUMENT, "options.max_grad_norm is %g; expected 0 (off) or more",
+                       options->max_grad_norm);
+    if (options->chunk_size < 1)
+        return QV_FAIL(QV_ERROR_ARGUMENT, "options.chunk_size is %" PRId64 "; expected 1 or more",
+                       options->chunk_size);
+    if (options->detect_overflow && !options->overflow)
+        return QV_FAIL(QV_ERROR_ARGUMENT, "options.overflow is NULL; detect_overflow needs it");
+    return QV_OK;
+}

@@ -29,5 +29,6 @@ qv_status qv_check_block_size(int64_t block_size);
 
 qv_status qv_read_dense_options(const qv_dense_options *given, qv_dense_options *options);
 qv_status qv_read_int8_options(const qv_int8_options *given, qv_int8_options *options);
+qv_status qv_read_step_options(const qv_step_options *given, qv_step_options *options);
 
 #endif

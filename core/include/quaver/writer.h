@@ -34,7 +34,7 @@ QV_API qv_status qv_writer_add_int8_layer(qv_writer *writer, const char *layer,
 QV_API qv_status qv_writer_add_optimizer_state(qv_writer *writer, const char *param,
                                                const qv_optimizer_entry *entry);
 
-/* Its tensors are left out. */
+/* Its tensors are left out, and so detect_overflow is saved as false. */
 QV_API qv_status qv_writer_add_step_options(qv_writer *writer, const qv_step_options *options);
 
 /* Lists a tensor whose values qv_writer_supply will give. `dtype` is safetensors' name for any of

@@ -1,5 +1,4 @@
 /* Checks a list of optimizer entries and lowers it to the back end's groups and tensors. */
-#include <inttypes.h>
 #include <string.h>
 
 #include "allocation.h"
@@ -159,16 +158,8 @@ static qv_status add_entries(qv_operation *op, const qv_optimizer_entry *entries
 
 static qv_status add_step_options(qv_operation *op, const qv_step_options *given,
                                   qv_optimizer_step_args *args) {
-    qv_step_options options = qv_step_defaults();
-    QV_TRY(qv_read_struct("options", given, &options, sizeof options));
-    if (!(options.max_grad_norm >= 0))
-        return QV_FAIL(QV_ERROR_ARGUMENT, "options.max_grad_norm is %g; expected 0 (off) or more",
-                       options.max_grad_norm);
-    if (options.chunk_size < 1)
-        return QV_FAIL(QV_ERROR_ARGUMENT, "options.chunk_size is %" PRId64 "; expected 1 or more",
-                       options.chunk_size);
-    if (options.detect_overflow && !options.overflow)
-        return QV_FAIL(QV_ERROR_ARGUMENT, "options.overflow is NULL; detect_overflow needs it");
+    qv_step_options options;
+    QV_TRY(qv_read_step_options(given, &options));
     args->max_grad_norm = options.max_grad_norm;
     args->detect_overflow = options.detect_overflow;
     /* No tensor is this long, and a back end can round it up without overflow. */
