@@ -18,7 +18,7 @@ from bench.case import Case, Row, Settings, UnavailableError
 
 SUITES = (
     *("cpu-int8", "cpu-optim", "cpu-mlp", "cpu-growth", "cpu-decode"),
-    *("gpu-int8", "gpu-llama", "gpu-optim", "gpu-mlp"),
+    *("gpu-int8", "gpu-llama", "gpu-lora", "gpu-optim", "gpu-mlp"),
     "quality",
 )
 

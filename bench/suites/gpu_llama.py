@@ -19,6 +19,7 @@ from bench.timing import Contender, relative_error, time_in_turns
 VOCABULARY = 1024  # the model has no head, and an embedding's size costs no time
 BASELINE = "bf16"
 ERROR_LIMIT = 0.25  # a random network amplifies each layer's rounding
+FEW_OUTLIERS, UNIT_GAINS = (0.3, 3.0), (1.0, 1.0)  # of the norms: most channels', and eight others'
 
 
 def _with_bitsandbytes(model: Any) -> Any:
@@ -28,7 +29,7 @@ def _with_bitsandbytes(model: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1)
-def _models(settings: Settings) -> tuple[dict[str, Any], peers.Lineup]:
+def build_models(settings: Settings) -> tuple[dict[str, Any], peers.Lineup]:
     import transformers
 
     config = transformers.AutoConfig.for_model(
@@ -49,7 +50,7 @@ def _models(settings: Settings) -> tuple[dict[str, Any], peers.Lineup]:
     return models, lineup
 
 
-def _set_norm_gains(model: Any, gain: float, outlier_gain: float) -> None:
+def set_norm_gains(model: Any, gain: float, outlier_gain: float) -> None:
     for name, parameter in model.named_parameters():
         if name.endswith("layernorm.weight"):
             parameter.fill_(gain)[:: len(parameter) // 8] = outlier_gain
@@ -97,11 +98,11 @@ def _compare(
     gains: tuple[float, float],
     goal: Goal,
 ) -> list[Row]:
-    models, lineup = _models(settings)
+    models, lineup = build_models(settings)
     tokens = torch.randint(VOCABULARY, [settings.size(n) for n in shape], device=settings.device)
     with torch.no_grad():
         for model in models.values():
-            _set_norm_gains(model, *gains)
+            set_norm_gains(model, *gains)
         calls = {name: prepare(model, tokens) for name, model in models.items()}
         outputs = {name: call().last_hidden_state for name, call in calls.items()}
         contenders = {
@@ -123,7 +124,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     large channels. With transformers' initial gains of 1, nearly every column of down_proj's input
     passes the threshold somewhere in a long batch, which is the method's worst case.
     """
-    few, initial = (0.3, 3.0), (1.0, 1.0)
+    few, initial = FEW_OUTLIERS, UNIT_GAINS
     prefill = partial(_compare, settings, _prefill, (4, 1024))
     yield Case("prefill/few-outliers", partial(prefill, few, Goal(1.15, 1.35)))
     yield Case("prefill/unit-gains", partial(prefill, initial, Goal(1.15, 1.35)))
