@@ -44,9 +44,9 @@ def _attach_adapters(
         if isinstance(layer, nn.Linear):
             shapes = (RANK, layer.in_features), (layer.out_features, RANK)
             values = (torch.randn(each, generator=generator, device=device) for each in shapes)
-            pair = [(each * 0.01).bfloat16().requires_grad_() for each in values]
-            undo.enter_context(layer.register_forward_hook(partial(_add_adapter, *pair)))
-            parameters += pair
+            down, up = ((each * 0.01).bfloat16().requires_grad_() for each in values)
+            undo.enter_context(layer.register_forward_hook(partial(_add_adapter, down, up)))
+            parameters += down, up
     return parameters
 
 
