@@ -69,6 +69,14 @@ TEST_ON(ON_CPU_TIERS, many_blocks_and_chunks_cover_the_output) {
     }
 }
 
+/* From 128 rows, 512 columns and a depth of 256, a tier may have other kernels. */
+TEST_ON(ON_CPU_TIERS, large_products_fill_their_tiles_and_blocks) {
+    static const int64_t depths[] = {256, 257, 265, 279, 1024, 1025, 1033, 2100};
+    const size_t count = target.budget < 1e8 ? 1 : COUNT(depths);
+    for (size_t i = 0; i < count; i++)
+        check_products(128 + (int64_t)i, depths[i], 512 + 5 * (int64_t)i, false);
+}
+
 /* Scratch can't hold the whole left operand here, so each task packs its own rows. */
 TEST_ON(ON_CPU_TIERS, a_deep_narrow_product_needs_no_shared_copy) {
     check_products(33, 9001, 2, true);

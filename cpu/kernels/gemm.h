@@ -15,7 +15,8 @@ enum {
     QV_TILE_OFFSET = QV_BLOCK_WORDS,
     QV_DIRECT_OFFSET = QV_BLOCK_WORDS + 1,
     QV_LEFT_STRIDE = QV_BLOCK_WORDS + 16,
-    QV_DIRECT_COLUMNS = 4
+    QV_DIRECT_COLUMNS = 4,
+    QV_SPREAD = 4
 };
 
 /* From one right panel to the next; 16 words are the widest vector. */
@@ -69,10 +70,23 @@ typedef struct qv_gemm_kernels {
     /* Optional: around a thread's calls of multiply_tile. */
     void (*enter)(void);
     void (*leave)(void);
+    /* Optional: an entry that is faster on large products whose operands have depth_stride 1. */
+    const struct qv_gemm_kernels *large;
+    bool spread; /* its packed rows and panels take QV_SPREAD times the room */
 } qv_gemm_kernels;
 
 static inline int64_t qv_block_depth(const qv_gemm_kernels *gemm) {
     return (int64_t)QV_BLOCK_WORDS * gemm->word_values;
+}
+
+/* From one packed left row to the next, and from one of the entry's right panels to the next. */
+static inline int64_t qv_left_words(const qv_gemm_kernels *gemm) {
+    return gemm->spread ? QV_SPREAD * QV_LEFT_STRIDE : QV_LEFT_STRIDE;
+}
+
+static inline int64_t qv_right_words(const qv_gemm_kernels *gemm, int64_t depth) {
+    const int64_t words = qv_panel_words(depth, gemm->word_values, gemm->tile_columns);
+    return gemm->spread ? QV_SPREAD * words : words;
 }
 
 #endif

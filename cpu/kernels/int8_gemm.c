@@ -23,6 +23,8 @@ enum { TILE_ROWS = 8, TILE_VECTORS = 3, BLOCK_COLUMNS = 288, DIRECT_TILE_ROWS = 
 enum { TILE_ROWS = 6, TILE_VECTORS = 2, BLOCK_COLUMNS = 192, DIRECT_TILE_ROWS = 3, DIRECT = 24 };
 #elif QV_LANES == 16 || defined(QV_SIMD_NEON)
 enum { TILE_ROWS = 6, TILE_VECTORS = 2, BLOCK_COLUMNS = 256, DIRECT_TILE_ROWS = 4, DIRECT = 16 };
+#elif defined(QV_SIMD_WASM)
+enum { TILE_ROWS = 2, TILE_VECTORS = 3, BLOCK_COLUMNS = 192, DIRECT_TILE_ROWS = 2, DIRECT = 32 };
 #elif QV_LANES > 1
 enum {
     TILE_ROWS = 4,
@@ -101,6 +103,10 @@ QV_INLINE vi load_across(const qv_operand *operand, qv_dtype dtype, int64_t line
 
 #include "kernels/gemm/direct.h"
 
+#ifdef QV_SIMD_WASM
+#include "kernels/gemm/strassen.h"
+#endif
+
 #ifndef WINOGRAD
 /* Takes back what flipping the right operand's bits adds to the row's sums. */
 QV_INLINE void finish_row(int32_t *row, int64_t depth) {
@@ -159,6 +165,9 @@ const qv_gemm_kernels QV_TIERED(qv_int8_gemm) = {
     .pack_right = pack_right,
     .multiply_tile = multiply_tile,
     .multiply_direct = multiply_direct,
+#ifdef QV_SIMD_WASM
+    .large = &strassen,
+#endif
 #ifdef QV_INT8_AMX
     .enter = configure_tiles,
     .leave = release_tiles,

@@ -15,8 +15,8 @@ static void *place_in(const void *matrix, qv_dtype dtype, int64_t width, qv_row_
     enum { ROWS_AHEAD = 2 };
     void *place = qv_element(matrix, dtype, run.row * width + run.column);
     const int64_t bytes = qv_element_bytes(dtype);
-    for (int64_t at = 0; run.rows_below >= ROWS_AHEAD && at < run.count * bytes;
-         at += QV_CACHE_LINE)
+    if (!QV_PREFETCHES || run.rows_below < ROWS_AHEAD) return place;
+    for (int64_t at = 0; at < run.count * bytes; at += QV_CACHE_LINE)
         __builtin_prefetch((char *)place + ROWS_AHEAD * width * bytes + at);
     return place;
 }

@@ -34,6 +34,7 @@ static inline qv_upcoming qv_upcoming_block(const qv_operand *operand, qv_block 
 }
 
 static inline void qv_prefetch_step(qv_upcoming *upcoming) {
+    if (!QV_PREFETCHES) return;
     for (int64_t due = upcoming->lines_per_step * QV_CACHE_LINE; due > 0 && upcoming->runs > 0;) {
         const int64_t end = qv_min(upcoming->at + due, upcoming->run_bytes);
         due -= end - upcoming->at;

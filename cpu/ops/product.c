@@ -28,15 +28,15 @@ typedef struct task {
 /* Rows that only fill up a tile are zeros: stray subnormals there would be slow. */
 static void pack_rows(const qv_gemm_kernels *gemm, const qv_operand *left, qv_block block,
                       int64_t padding, int32_t *packed) {
+    const int64_t stride = qv_left_words(gemm);
+    memset(packed + block.lines * stride, 0, (size_t)(padding * stride) * sizeof *packed);
     gemm->pack_left(left, block, packed);
-    memset(packed + block.lines * QV_LEFT_STRIDE, 0,
-           (size_t)padding * QV_LEFT_STRIDE * sizeof *packed);
 }
 
 static int32_t *shared_rows(const chunk *part, int64_t row, int64_t start) {
     const qv_product_plan *plan = part->plan;
     const int64_t index = start / qv_block_depth(plan->gemm) * plan->chunk_rows + row - part->row;
-    return plan->shared_left + index * QV_LEFT_STRIDE;
+    return plan->shared_left + index * qv_left_words(plan->gemm);
 }
 
 static void pack_shared_left(const void *job, int32_t worker, int64_t begin, int64_t end) {
@@ -80,7 +80,8 @@ static void multiply_slice(const task *t, const slice *s) {
     const qv_gemm_kernels *gemm = s->gemm;
     const int64_t tile_rows = gemm->tile_rows, tile_columns = gemm->tile_columns;
     const int64_t panels = qv_divide_up(t->columns, tile_columns);
-    const int64_t panel_words = qv_panel_words(s->depth, gemm->word_values, tile_columns);
+    const int64_t panel_words = qv_right_words(gemm, s->depth);
+    const int64_t tile_words = tile_rows * qv_left_words(gemm);
     int32_t *right = t->scratch + plan->right_at;
     gemm->pack_right(&s->term->right, (qv_block){t->column, t->columns, s->start, s->depth}, right);
     qv_upcoming next_right = qv_upcoming_block(&s->term->right, block_after(t, s),
@@ -91,8 +92,7 @@ static void multiply_slice(const task *t, const slice *s) {
         if (s->shared) {
             left = shared_rows(t->chunk, t->row + row, s->start);
             if (row + tile_rows < t->rows)
-                next_left = qv_upcoming_runs(left + tile_rows * QV_LEFT_STRIDE, 1,
-                                             tile_rows * QV_LEFT_STRIDE * 4, 0, panels);
+                next_left = qv_upcoming_runs(left + tile_words, 1, tile_words * 4, 0, panels);
         } else {
             const qv_block rows = {t->row + row, qv_min(t->rows - row, tile_rows), s->start,
                                    s->depth};

@@ -33,7 +33,7 @@ static int64_t plan_shared_left(qv_product_plan *plan, const qv_product *product
     const qv_gemm_kernels *gemm = plan->gemm;
     const qv_operand *right = &product->main.right;
     const int64_t blocks = qv_divide_up(product->main.depth, qv_block_depth(gemm));
-    const int64_t row_words = qv_max(blocks, 1) * QV_LEFT_STRIDE;
+    const int64_t row_words = qv_max(blocks, 1) * qv_left_words(gemm);
     const int64_t affordable_rows = qv_min(spare / 2, MAX_SHARED_BYTES) / (4 * row_words);
     plan->direct = product->m <= qv_min(gemm->direct_rows, affordable_rows - 1) &&
                    right->depth_stride == 1 && !right->depth_scales;
@@ -76,19 +76,18 @@ static void plan_blocks(qv_product_plan *plan, const qv_product *product, int64_
 
 static int64_t right_words(const qv_gemm_kernels *gemm, int64_t columns, int64_t depth) {
     return qv_divide_up(columns, gemm->tile_columns) *
-           qv_panel_words(qv_min(depth, qv_block_depth(gemm)), gemm->word_values,
-                          gemm->tile_columns);
+           qv_right_words(gemm, qv_min(depth, qv_block_depth(gemm)));
 }
 
 static void plan_worker_scratch(qv_product_plan *plan, const qv_product *product,
                                 const qv_gemm_kernels *float_gemm, bool shared) {
     int64_t rows = plan->block_rows, columns = plan->block_columns;
-    int64_t left_rows = shared ? 0 : plan->gemm->tile_rows;
+    int64_t left = shared ? 0 : plan->gemm->tile_rows * qv_left_words(plan->gemm);
     int64_t right = plan->direct ? 0 : right_words(plan->gemm, columns, product->main.depth);
     if (product->most_outliers > 0) {
         rows = qv_round_up(rows, float_gemm->tile_rows);
         columns = qv_round_up(columns, float_gemm->tile_columns);
-        left_rows = qv_max(left_rows, float_gemm->tile_rows);
+        left = qv_max(left, float_gemm->tile_rows * qv_left_words(float_gemm));
         right = qv_max(right, right_words(float_gemm, columns, product->most_outliers));
     }
     /* An odd number of cache lines spreads a tile's rows over the cache's sets. */
@@ -97,8 +96,15 @@ static void plan_worker_scratch(qv_product_plan *plan, const qv_product *product
     plan->up_sums_at = sums;
     plan->totals_at = product->gated ? 2 * sums : sums;
     plan->left_at = plan->totals_at + (product->main.depth > plan->span_depth ? 2 * sums : 0);
-    plan->right_at = plan->left_at + left_rows * QV_LEFT_STRIDE;
+    plan->right_at = plan->left_at + left;
     plan->worker_words = qv_round_up(plan->right_at + right, 2 * LINE_WORDS);
+}
+
+static const qv_gemm_kernels *choose_gemm(const qv_gemm_kernels *usual, const qv_product *product) {
+    const qv_term *term = &product->main;
+    const bool large = product->m >= 128 && product->n >= 512 && term->depth >= 256 &&
+                       term->left.depth_stride == 1 && term->right.depth_stride == 1;
+    return large && usual->large ? usual->large : usual;
 }
 
 qv_product_plan qv_plan_product(qv_call *call, const qv_product *product) {
@@ -106,7 +112,7 @@ qv_product_plan qv_plan_product(qv_call *call, const qv_product *product) {
     const int64_t depth = product->main.depth;
     const bool integer = product->main.left.dtype == QV_I8;
     qv_product_plan plan = {
-        .gemm = integer ? kernels->int8_gemm : kernels->float_gemm,
+        .gemm = choose_gemm(integer ? kernels->int8_gemm : kernels->float_gemm, product),
         .span_depth = integer && depth <= QV_INT8_MAX_DEPTH ? QV_INT8_MAX_DEPTH : SPAN_DEPTH,
     };
     const int64_t spare = spare_bytes(call, product);

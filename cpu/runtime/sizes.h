@@ -6,6 +6,13 @@
 
 enum { QV_CACHE_LINE = 64 };
 
+/* WebAssembly has no prefetch instruction, and shouldn't pay for the loops around one. */
+#ifdef __wasm__
+enum { QV_PREFETCHES = 0 };
+#else
+enum { QV_PREFETCHES = 1 };
+#endif
+
 static inline int64_t qv_min(int64_t a, int64_t b) {
     return a < b ? a : b;
 }

@@ -92,7 +92,8 @@ QV_INLINE void pack_right_across(const qv_operand *right, qv_dtype dtype, qv_blo
     for (int64_t word = 0; word < packed_words(block.depth); word++) {
         const int64_t at = word * WORD_VALUES;
         int32_t *words = packed + word * TILE_COLUMNS;
-        for (int64_t row = at + ROWS_AHEAD; row < at + ROWS_AHEAD + WORD_VALUES; row++) {
+        for (int64_t row = at + ROWS_AHEAD; QV_PREFETCHES && row < at + ROWS_AHEAD + WORD_VALUES;
+             row++) {
             const int64_t first = (block.start + row) * source.depth_stride + block.line;
             for (int64_t i = 0; i < block.lines * bytes; i += QV_CACHE_LINE)
                 qv_prefetch(source.data, first * bytes + i);

@@ -44,7 +44,8 @@ QV_INLINE void finish_panel(int32_t *panel, int64_t words) {
     memcpy(panel, offsets, sizeof offsets);
 }
 
-static void multiply_tile(const int32_t *left, const int32_t *right, int64_t depth, qv_sums sums) {
+QV_INLINE void multiply_panel(const int32_t *left, const int32_t *right, int64_t depth,
+                              qv_sums sums) {
     const int32_t *const offsets = left + QV_TILE_OFFSET;
     const int32_t *const end = left + packed_words(depth);
     tile_sums tile;
@@ -61,6 +62,10 @@ static void multiply_tile(const int32_t *left, const int32_t *right, int64_t dep
             splat_word(offsets + row * QV_LEFT_STRIDE) + vi_load(right + vector * QV_LANES);
     }
     store_tile(tile, sums);
+}
+
+static void multiply_tile(const int32_t *left, const int32_t *right, int64_t depth, qv_sums sums) {
+    multiply_panel(left, right, depth, sums);
 }
 
 #endif
