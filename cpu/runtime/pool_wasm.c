@@ -1,8 +1,8 @@
-/* The pool in WebAssembly, where only the host can start threads. It lends each one for good by
- * calling qv_wasm_serve on an instance that shares the memory. One thread calls the API. */
+/* The pool in WebAssembly, where only the host can start threads. It has one caller at a time. */
+#include "runtime/pool_wasm.h"
+
 #include <stdatomic.h>
 
-#include "quaver/status.h"
 #include "runtime/pool.h"
 #include "runtime/processors.h"
 
@@ -17,8 +17,7 @@ static struct {
     atomic_int finished, sleepers;
 } pool;
 
-/* How many threads the host has lent. Contexts made from now on use them by default. */
-QV_API void qv_wasm_count_threads(int32_t lent) {
+void qv_wasm_count_threads(int32_t lent) {
     pool.lent = lent;
 }
 
@@ -34,8 +33,7 @@ static void await_seats(void) {
     pool.sleepers--;
 }
 
-/* Never returns. The host has given this instance a stack of its own. */
-QV_API void qv_wasm_serve(void) {
+void qv_wasm_serve(void) {
     for (;;) {
         int seat = pool.seats;
         if (seat == 0) {
