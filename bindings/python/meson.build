@@ -3,10 +3,12 @@ python.extension_module(
   files(
     'native/columns.c',
     'native/dlpack.c',
+    'native/file.c',
     'native/handles.c',
     'native/marshal.c',
     'native/module.c',
     'native/torch_host.c',
+    'native/writer.c',
   ),
   dependencies: [quaver_dep, threads, dependency('dl')],
   limited_api: '3.11',
@@ -22,6 +24,7 @@ install_subdir(
   exclude_directories: [
     '__pycache__',
     '_ops/__pycache__',
+    'cli/__pycache__',
     'compat/__pycache__',
     'torch/__pycache__',
     'torch/optim/__pycache__',

@@ -15,15 +15,21 @@ static int convert_handle(PyObject *object, const char *capsule_name, void **han
     return *handle != NULL;
 }
 
-static int as_context(PyObject *object, void *out) {
+int convert_capsule(PyObject *object, const char *name, void **pointer) {
+    *pointer = PyCapsule_IsValid(object, name) ? PyCapsule_GetPointer(object, name) : NULL;
+    if (!*pointer) raise_error(QV_ERROR_ARGUMENT, "the %s is closed", name + strlen("quaver."));
+    return *pointer != NULL;
+}
+
+int as_context(PyObject *object, void *out) {
     return convert_handle(object, CONTEXT_CAPSULE, out);
 }
 
-static int as_tensor(PyObject *object, void *out) {
+int as_tensor(PyObject *object, void *out) {
     return convert_handle(object, TENSOR_CAPSULE, out);
 }
 
-static int as_weight(PyObject *object, void *out) {
+int as_weight(PyObject *object, void *out) {
     return convert_handle(object, WEIGHT_CAPSULE, out);
 }
 
@@ -51,7 +57,7 @@ PyObject *wrap_tensor(qv_tensor *tensor) {
     return capsule;
 }
 
-static PyObject *wrap_weight(qv_int8_weight *weight) {
+PyObject *wrap_weight(qv_int8_weight *weight) {
     PyObject *capsule = PyCapsule_New(weight, WEIGHT_CAPSULE, drop_weight);
     if (!capsule) qv_int8_weight_destroy(weight);
     return capsule;
@@ -75,7 +81,7 @@ bool read_dimensions(PyObject *tuple, int64_t values[QV_MAX_RANK], int32_t *coun
     return true;
 }
 
-static PyObject *dimensions_tuple(const int64_t *values, int32_t count) {
+PyObject *dimensions_tuple(const int64_t *values, int32_t count) {
     PyObject *tuple = PyTuple_New(count);
     for (int32_t axis = 0; tuple && axis < count; axis++) {
         PyObject *value = PyLong_FromLongLong(values[axis]);

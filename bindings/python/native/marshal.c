@@ -33,6 +33,14 @@ typedef struct frame {
     holding inline_holdings[INLINE_HOLDINGS];
 } frame;
 
+static void open_frame(frame *call) {
+    call->gpu = -1;
+    call->cache = NULL;
+    call->count = 0;
+    call->capacity = INLINE_HOLDINGS;
+    call->holdings = call->inline_holdings;
+}
+
 static holding *hold(frame *call, PyObject *object) {
     if (call->count == call->capacity) {
         holding *larger = malloc(8 * call->capacity * sizeof *larger);
@@ -350,11 +358,7 @@ static PyObject *call_op(PyObject *op_index, PyObject *const *args, Py_ssize_t c
                             op->name, op->argument_count, count);
     }
     frame call;
-    call.gpu = -1;
-    call.cache = NULL;
-    call.count = 0;
-    call.capacity = INLINE_HOLDINGS;
-    call.holdings = call.inline_holdings;
+    open_frame(&call);
     void *values[QV_MAX_OP_ARGUMENTS];
     bool read = true;
     for (size_t index = 0; read && index < op->argument_count; index++) {
@@ -378,4 +382,16 @@ PyObject *make_op_functions(void) {
         Py_XDECREF(op_index);
     }
     return functions;
+}
+
+PyObject *with_struct(const char *name, PyObject *fields,
+                      PyObject *(*use)(void *job, const void *value), void *job) {
+    const qv_struct_info *type = find_struct(name);
+    if (!type) return raise_error(QV_ERROR_ARGUMENT, "no op takes a %s", name);
+    frame call;
+    open_frame(&call);
+    void *value;
+    PyObject *result = read_options(&call, type, fields, &value) ? use(job, value) : NULL;
+    release_frame(&call);
+    return result;
 }

@@ -1,6 +1,8 @@
 /* The extension's entry point, and statuses as exceptions. */
 #include "native.h"
 
+#include <errno.h>
+
 PyObject *raise_error(qv_status status, const char *format, ...) {
     PyErr_Clear();
     va_list arguments;
@@ -17,7 +19,16 @@ PyObject *raise_error(qv_status status, const char *format, ...) {
     return NULL;
 }
 
+/* OSError picks its subclass, such as FileNotFoundError, by the number. */
+static PyObject *raise_os_error(int number) {
+    PyObject *arguments = Py_BuildValue("iN", number, PyUnicode_DecodeFSDefault(qv_last_error()));
+    if (arguments) PyErr_SetObject(PyExc_OSError, arguments);
+    Py_XDECREF(arguments);
+    return NULL;
+}
+
 PyObject *raise_status(qv_status status) {
+    if (status == QV_ERROR_IO) return raise_os_error(errno);
     /* An allocator's own exception, such as torch's OutOfMemoryError, is what callers catch. */
     return PyErr_Occurred() ? NULL : raise_error(status, "%s", qv_last_error());
 }
@@ -53,6 +64,8 @@ PyMODINIT_FUNC PyInit__native(void) {
     bool made = outputs && PyModule_AddObjectRef(module, "ops", ops) == 0 &&
                 PyModule_AddObjectRef(module, "op_outputs", outputs) == 0 &&
                 PyModule_AddFunctions(module, dlpack_functions) == 0 &&
+                PyModule_AddFunctions(module, file_functions) == 0 &&
+                PyModule_AddFunctions(module, writer_functions) == 0 &&
                 PyModule_AddFunctions(module, torch_functions) == 0 &&
                 PyModule_AddFunctions(module, column_functions) == 0 &&
                 PyModule_AddStringConstant(module, "version", qv_version()) == 0;

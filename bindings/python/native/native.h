@@ -43,6 +43,19 @@ extern PyMethodDef handle_functions[];
 void *handle_of(PyObject *object, const char *capsule_name); /* NULL, and no exception, if none */
 PyObject *wrap_tensor(qv_tensor *tensor);                    /* takes ownership */
 bool read_dimensions(PyObject *tuple, int64_t values[QV_MAX_RANK], int32_t *count);
+PyObject *dimensions_tuple(const int64_t *values, int32_t count);
+PyObject *wrap_weight(qv_int8_weight *weight); /* takes ownership */
+
+/* Converters for "O&": from the holder of a handle, or from a capsule that is None once closed. */
+int as_context(PyObject *object, void *out);
+int as_tensor(PyObject *object, void *out);
+int as_weight(PyObject *object, void *out);
+int convert_capsule(PyObject *object, const char *name, void **pointer);
+
+/* file.c, writer.c */
+extern PyMethodDef file_functions[];
+extern PyMethodDef writer_functions[];
+const qv_struct_info *find_struct(const char *name); /* NULL, and no exception, if no op takes it */
 
 /* dlpack.c */
 extern PyMethodDef dlpack_functions[];
@@ -76,5 +89,8 @@ bool fill_slot(cache_slot *slot, PyObject *tensor, const qv_tensor_info *info, q
 
 /* marshal.c */
 PyObject *make_op_functions(void);
+/* Gives what `use` makes of the struct that `fields` describes, or of NULL for None. */
+PyObject *with_struct(const char *name, PyObject *fields,
+                      PyObject *(*use)(void *job, const void *value), void *job);
 
 #endif

@@ -10,6 +10,8 @@ from quaver._array_ops import ArrayOps as _ArrayOps
 from quaver._array_ops import code_book as code_book
 from quaver._context import Context as Context
 from quaver._context import info as info
+from quaver._file import File as File
+from quaver._file import Int8Layer as Int8Layer
 from quaver._int8_weight import Int8Weight as Int8Weight
 from quaver._names import Activation as Activation
 from quaver._names import Backward as Backward
@@ -18,6 +20,9 @@ from quaver._optimizer import Optimizer as Optimizer
 from quaver._tensor import Tensor as Tensor
 from quaver._tensor import asarray as asarray
 from quaver._tensor import zeros as zeros
+from quaver._writer import Writer as Writer
+from quaver._writer import save as save
+from quaver._writer import serialize as serialize
 from quaver.errors import QuaverError as QuaverError
 
 __version__ = _native.version

@@ -41,6 +41,10 @@ class CheckpointError(QuaverError, ValueError):
     """A state dict that doesn't fit what it was to be loaded into."""
 
 
+class FormatError(CheckpointError):
+    """A file that is malformed, isn't safetensors, or lacks what was asked for."""
+
+
 _BY_STATUS: dict[str, type[QuaverError]] = {
     "QV_ERROR_ARGUMENT": ArgumentError,
     "QV_ERROR_SHAPE": ShapeError,
@@ -50,6 +54,7 @@ _BY_STATUS: dict[str, type[QuaverError]] = {
     "QV_ERROR_MEMORY": OutOfMemoryError,
     "QV_ERROR_UNAVAILABLE": UnavailableError,
     "QV_ERROR_CUDA": CudaError,
+    "QV_ERROR_FORMAT": FormatError,
 }
 
 

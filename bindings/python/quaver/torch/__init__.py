@@ -2,6 +2,7 @@
 
 from quaver.torch import functional, optim
 from quaver.torch._convert import quantize_
+from quaver.torch._files import load, save
 from quaver.torch._fused import FusedDense, FusedMLP
 from quaver.torch._guard import guard_checkpoints
 from quaver.torch._int8_linear import Int8Linear
@@ -12,6 +13,8 @@ __all__ = [
     "Int8Linear",
     "functional",
     "guard_checkpoints",
+    "load",
     "optim",
     "quantize_",
+    "save",
 ]

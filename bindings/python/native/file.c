@@ -1,0 +1,220 @@
+/* Open files as capsules, which quaver/_file.py holds and passes back. */
+#include "native.h"
+
+#define FILE_CAPSULE "quaver.file"
+
+static int as_file(PyObject *object, void *out) {
+    return convert_capsule(object, FILE_CAPSULE, out);
+}
+
+static void drop_file(PyObject *capsule) {
+    qv_file_close(PyCapsule_GetPointer(capsule, FILE_CAPSULE));
+}
+
+static PyObject *wrap_file(qv_file *file) {
+    PyObject *capsule = PyCapsule_New(file, FILE_CAPSULE, drop_file);
+    if (!capsule) qv_file_close(file);
+    return capsule;
+}
+
+static PyObject *file_open(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *path;
+    if (!PyArg_ParseTuple(args, "y", &path)) return NULL;
+    qv_file *file;
+    PyThreadState *thread = PyEval_SaveThread();
+    qv_status status = qv_file_open(path, &file);
+    PyEval_RestoreThread(thread);
+    return status == QV_OK ? wrap_file(file) : raise_status(status);
+}
+
+/* Another library may drop the last view on any thread, or after Python has ended. */
+static void release_buffer(void *buffer) {
+    if (Py_IsInitialized()) {
+        PyGILState_STATE gil = PyGILState_Ensure();
+        PyBuffer_Release(buffer);
+        PyGILState_Release(gil);
+    }
+    free(buffer);
+}
+
+static PyObject *file_borrow(PyObject *Py_UNUSED(module), PyObject *source) {
+    Py_buffer *buffer = malloc(sizeof *buffer);
+    if (!buffer) return PyErr_NoMemory();
+    if (PyObject_GetBuffer(source, buffer, PyBUF_SIMPLE) != 0) {
+        free(buffer);
+        return NULL;
+    }
+    qv_file *file;
+    qv_status status =
+        qv_file_borrow(buffer->buf, (size_t)buffer->len, release_buffer, buffer, &file);
+    if (status == QV_OK) return wrap_file(file);
+    release_buffer(buffer);
+    return raise_status(status);
+}
+
+/* Takes `value` over, which may be NULL after a failure, and clears the dict if it fails. */
+static void put(PyObject **dict, const char *key, PyObject *value) {
+    PyObject *name = value && *dict ? PyUnicode_FromString(key) : NULL;
+    if (!name || PyDict_SetItem(*dict, name, value) != 0) Py_CLEAR(*dict);
+    Py_XDECREF(name);
+    Py_XDECREF(value);
+}
+
+static PyObject *describe_stored(const qv_file *file, const char *name) {
+    qv_file_tensor_info info = {.size = sizeof info};
+    qv_status status = qv_file_describe(file, name, &info);
+    if (status != QV_OK) return raise_status(status);
+    return Py_BuildValue("sNn", info.dtype, dimensions_tuple(info.shape, info.rank),
+                         (Py_ssize_t)info.bytes);
+}
+
+static PyObject *file_list(PyObject *Py_UNUSED(module), PyObject *object) {
+    qv_file *file;
+    if (!as_file(object, &file)) return NULL;
+    PyObject *tensors = PyDict_New();
+    for (size_t index = 0; tensors && qv_file_name(file, index); index++) {
+        put(&tensors, qv_file_name(file, index), describe_stored(file, qv_file_name(file, index)));
+    }
+    PyObject *metadata = tensors ? PyDict_New() : NULL;
+    for (size_t index = 0; metadata && qv_file_metadata_key(file, index); index++) {
+        const char *key = qv_file_metadata_key(file, index);
+        put(&metadata, key, PyUnicode_FromString(qv_file_metadata(file, key)));
+    }
+    return Py_BuildValue("NN", tensors, metadata);
+}
+
+static PyObject *file_view(PyObject *Py_UNUSED(module), PyObject *args) {
+    qv_file *file;
+    const char *name;
+    int as_bytes;
+    if (!PyArg_ParseTuple(args, "O&sp", as_file, &file, &name, &as_bytes)) return NULL;
+    qv_tensor *view;
+    qv_status status = (as_bytes ? qv_file_view_bytes : qv_file_view)(file, name, &view);
+    return status == QV_OK ? wrap_tensor(view) : raise_status(status);
+}
+
+const qv_struct_info *find_struct(const char *name) {
+    for (size_t op = 0; qv_op(op); op++) {
+        for (size_t argument = 0; argument < qv_op(op)->argument_count; argument++) {
+            const qv_struct_info *type = qv_op(op)->arguments[argument].type;
+            if (type && strcmp(type->name, name) == 0) return type;
+            const qv_struct_info *nested = type ? type->fields[0].type : NULL;
+            if (nested && strcmp(nested->name, name) == 0) return nested;
+        }
+    }
+    return NULL;
+}
+
+static PyObject *plain_value(const qv_field_info *field, const void *place) {
+    switch (field->kind) {
+    case QV_FIELD_BOOL:
+        return PyBool_FromLong(*(const bool *)place);
+    case QV_FIELD_I32:
+        return PyLong_FromLong(*(const int32_t *)place);
+    case QV_FIELD_I64:
+        return PyLong_FromLongLong(*(const int64_t *)place);
+    case QV_FIELD_U64:
+        return PyLong_FromUnsignedLongLong(*(const uint64_t *)place);
+    case QV_FIELD_F32:
+        return PyFloat_FromDouble(*(const float *)place);
+    case QV_FIELD_F64:
+        return PyFloat_FromDouble(*(const double *)place);
+    default:
+        return PyUnicode_FromString(field->choices[*(const int *)place]);
+    }
+}
+
+/* The numbers and choices of a struct, by field name. */
+static PyObject *plain_fields(const char *type_name, const void *value) {
+    const qv_struct_info *type = find_struct(type_name);
+    PyObject *dict = PyDict_New();
+    for (size_t index = 0; dict && index < type->field_count; index++) {
+        const qv_field_info *field = &type->fields[index];
+        if (field->kind > QV_FIELD_ENUM) continue;
+        put(&dict, field->name, plain_value(field, (const char *)value + field->offset));
+    }
+    return dict;
+}
+
+static PyObject *file_int8_layer(PyObject *Py_UNUSED(module), PyObject *args) {
+    locked_context *locked;
+    qv_file *file;
+    const char *name;
+    if (!PyArg_ParseTuple(args, "O&O&s", as_context, &locked, as_file, &file, &name)) return NULL;
+    qv_int8_options options = qv_int8_defaults();
+    qv_int8_weight *weight;
+    qv_tensor *bias;
+    qv_status status;
+    WITH_CONTEXT(locked, status = qv_file_load_int8_layer(locked->context, file, name, &weight,
+                                                          &bias, &options));
+    if (status != QV_OK) return raise_status(status);
+    return Py_BuildValue("NNN", wrap_weight(weight), bias ? wrap_tensor(bias) : Py_NewRef(Py_None),
+                         plain_fields("qv_int8_options", &options));
+}
+
+/* Takes the entry's state over. */
+static PyObject *state_tensors(qv_optimizer_entry *entry) {
+    const qv_struct_info *type = find_struct("qv_optimizer_entry");
+    PyObject *dict = PyDict_New();
+    entry->param = NULL;
+    for (size_t index = 0; dict && index < type->field_count; index++) {
+        const qv_field_info *field = &type->fields[index];
+        qv_tensor **tensor = (qv_tensor **)((char *)entry + field->offset);
+        if (field->kind != QV_FIELD_OUTPUT || !*tensor) continue;
+        put(&dict, field->name, wrap_tensor(*tensor));
+        *tensor = NULL;
+    }
+    qv_optimizer_state_destroy(entry);
+    return dict;
+}
+
+static PyObject *file_optimizer_state(PyObject *Py_UNUSED(module), PyObject *args) {
+    locked_context *locked;
+    qv_file *file;
+    const char *name;
+    int offload;
+    qv_optimizer_options options = {.size = sizeof options};
+    qv_optimizer_entry entry = {.size = sizeof entry};
+    if (!PyArg_ParseTuple(args, "O&O&sO&p", as_context, &locked, as_file, &file, &name, as_tensor,
+                          &entry.param, &offload)) {
+        return NULL;
+    }
+    qv_status status;
+    WITH_CONTEXT(locked, status = qv_file_load_optimizer_state(locked->context, file, name, offload,
+                                                               &options, &entry));
+    if (status != QV_OK) return raise_status(status);
+    return Py_BuildValue("NNK", state_tensors(&entry),
+                         plain_fields("qv_optimizer_options", &options),
+                         (unsigned long long)entry.seed);
+}
+
+static PyObject *file_step_options(PyObject *Py_UNUSED(module), PyObject *object) {
+    qv_file *file;
+    if (!as_file(object, &file)) return NULL;
+    qv_step_options options = qv_step_defaults();
+    qv_status status = qv_file_load_step_options(file, &options);
+    return status == QV_OK ? plain_fields("qv_step_options", &options) : raise_status(status);
+}
+
+static PyObject *describe_struct(void *type_name, const void *value) {
+    return plain_fields(type_name, value);
+}
+
+static PyObject *with_defaults(PyObject *Py_UNUSED(module), PyObject *args) {
+    const char *type_name;
+    PyObject *fields;
+    if (!PyArg_ParseTuple(args, "sO!", &type_name, &PyDict_Type, &fields)) return NULL;
+    return with_struct(type_name, fields, describe_struct, (void *)type_name);
+}
+
+PyMethodDef file_functions[] = {
+    {"file_open", file_open, METH_VARARGS, NULL},
+    {"file_borrow", file_borrow, METH_O, NULL},
+    {"file_list", file_list, METH_O, NULL},
+    {"file_view", file_view, METH_VARARGS, NULL},
+    {"file_int8_layer", file_int8_layer, METH_VARARGS, NULL},
+    {"file_optimizer_state", file_optimizer_state, METH_VARARGS, NULL},
+    {"file_step_options", file_step_options, METH_O, NULL},
+    {"with_defaults", with_defaults, METH_VARARGS, NULL},
+    {NULL, NULL, 0, NULL},
+};

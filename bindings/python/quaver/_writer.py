@@ -1,0 +1,191 @@
+"""Writing safetensors files."""
+
+import operator
+import os
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from quaver import _native
+from quaver._array_ops import with_handles
+from quaver._context import context_for
+from quaver._file import STORED_DTYPES, Int8Layer, Path
+from quaver._int8_weight import Int8Weight
+from quaver._names import DTYPES
+from quaver._optimizer import Optimizer, entry_seed
+from quaver._tensor import Array, Tensor, asarray
+from quaver.errors import ArgumentError, DTypeError
+
+Contents = Mapping[str, Array | Int8Weight | Int8Layer]
+
+_Result = TypeVar("_Result")
+_STORED_NAMES = {own: stored for stored, own in STORED_DTYPES.items()}
+
+
+class Writer:
+    """Makes one file: list its contents, `begin`, `supply` what was only declared, and `finish`.
+
+    What is added is read when the writer finishes. Until then the path stays as it was, and
+    leaving a `with` block, or dropping the writer, discards the work.
+    """
+
+    def __init__(self, metadata: Mapping[str, str] | None = None) -> None:
+        self._capsule = _native.writer_create()
+        self._lock = threading.Lock()
+        self._added: dict[str, Tensor] = {}
+        self._device = "cpu"  # of the context that can read all that the core was given
+        self._buffer = b""
+        for key, value in (metadata or {}).items():
+            self.set_metadata(key, value)
+
+    def set_metadata(self, key: str, value: str) -> None:
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise DTypeError(f"metadata holds {key!r}: {value!r}; both must be strings")
+        self._call(_native.writer_set_metadata, key, value)
+
+    def declare(self, name: str, dtype: object, shape: Sequence[int]) -> None:
+        """Lists a tensor whose values `supply` will give."""
+        spelling = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+        if spelling not in _STORED_NAMES and not spelling.isupper():
+            raise DTypeError(f"{name} is {spelling}, which safetensors can't hold")
+        sizes = tuple(map(operator.index, shape))
+        self._call(_native.writer_declare, name, _STORED_NAMES.get(spelling, spelling), sizes)
+
+    def add(self, name: str, value: Array | Int8Weight | Int8Layer) -> None:
+        """Lists an array, or an int8 layer under `name`.weight, `name`.SCB and so on."""
+        layer = Int8Layer(value) if isinstance(value, Int8Weight) else value
+        if isinstance(layer, Int8Layer):
+            options = dict(layer.options) or None
+            bias = with_handles(layer.bias)
+            self._call(_native.writer_add_int8_layer, name, layer.weight, bias, options)
+            self._reach(layer.weight.device)
+            return
+        tensor = _storable(layer)
+        dtype = layer.dtype.name if isinstance(layer, np.ndarray) else tensor.dtype
+        self.declare(name, dtype, layer.shape)
+        self._added[name] = tensor
+
+    def add_optimizer_state(self, name: str, entry: Mapping[str, Any]) -> None:
+        """Lists the state of the parameter `name`, given as the fields of a qv_optimizer_entry."""
+        fields = with_handles(dict(entry))
+        self._call(_native.writer_add_optimizer_state, name, fields)
+        self._reach(fields["param"].device)
+
+    def add_step_options(self, options: Mapping[str, Any]) -> None:
+        self._call(_native.writer_add_step_options, with_handles(dict(options)))
+
+    def begin(self, path: Path | None = None) -> None:
+        """Ends the listing. Without a path, the file is made in memory."""
+        if path is None:
+            self._buffer = self._call(_native.writer_begin_buffer)
+        else:
+            self._call(_native.writer_begin_file, os.fsencode(path))
+            self._buffer = b""
+
+    def supply(self, name: str, values: Array) -> None:
+        """Writes a declared tensor now: one of its dtype and shape, or its bytes as flat uint8."""
+        tensor = _storable(values)
+        self._call(_native.writer_supply, context_for(tensor.device), name, tensor)
+
+    def finish(self) -> bytes:
+        """Puts the file in place and closes the writer. Returns the file if it had no path."""
+        with self:
+            for name, tensor in self._added.items():
+                self.supply(name, tensor)
+            self._call(_native.writer_finish, context_for(self._device))
+            return self._buffer
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._lock:
+            self._capsule, self._buffer, self._added = None, b"", {}
+
+    def _call(self, function: Callable[..., _Result], *arguments: object) -> _Result:
+        with self._lock:  # the core's writer serves one thread at a time
+            return function(self._capsule, *arguments)
+
+    def _reach(self, device: str) -> None:
+        if device.startswith("cuda"):
+            self._device = device
+
+
+def _storable(array: Array) -> Tensor:
+    """The array as a Tensor, or its bytes if Quaver has no such dtype."""
+    if not isinstance(array, np.ndarray):
+        return asarray(array)
+    if array.dtype.name not in _STORED_NAMES:
+        raise DTypeError(f"the array is {array.dtype}, which safetensors can't hold")
+    values = array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+    if values.dtype.name in DTYPES:
+        return asarray(values)
+    return asarray(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
+
+
+def _place(tensor: Tensor) -> object:
+    return tensor._address, tensor.dtype, tensor.shape, tensor.strides
+
+
+def _add_optimizer(writer: Writer, optimizer: Optimizer, contents: Contents) -> None:
+    names = {}
+    for name, value in contents.items():
+        prefix = f"{name}." if name else ""
+        if isinstance(value, Int8Layer) and value.bias is not None:
+            names[_place(asarray(value.bias))] = f"{prefix}bias"
+        elif not isinstance(value, Int8Weight | Int8Layer):
+            names.setdefault(_place(_storable(value)), name)
+    for position, (param, state) in enumerate(zip(optimizer.params, optimizer.state, strict=True)):
+        if _place(param) not in names:
+            raise ArgumentError(f"the optimizer's parameter {position} isn't among the contents")
+        seed = entry_seed(optimizer.seed, position)
+        entry = {"options": optimizer.options, "param": param, "seed": seed, **state}
+        writer.add_optimizer_state(names[_place(param)], entry)
+
+
+def _write(
+    path: Path | None,
+    contents: Contents,
+    optimizer: Optimizer | None,
+    step_options: Mapping[str, Any] | None,
+    metadata: Mapping[str, str] | None,
+) -> bytes:
+    with Writer(metadata) as writer:
+        for name, value in contents.items():
+            writer.add(name, value)
+        if optimizer is not None:
+            _add_optimizer(writer, optimizer, contents)
+        if step_options is not None:
+            writer.add_step_options(step_options)
+        writer.begin(path)
+        return writer.finish()
+
+
+def save(
+    path: Path,
+    contents: Contents,
+    *,
+    optimizer: Optimizer | None = None,
+    step_options: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Writes arrays and int8 layers to a safetensors file, whole or not at all.
+
+    Args:
+        optimizer: its state is saved under the names that its parameters have in `contents`.
+        step_options: the keyword arguments that its steps get, such as max_grad_norm.
+    """
+    _write(os.fspath(path), contents, optimizer, step_options, metadata)
+
+
+def serialize(
+    contents: Contents,
+    *,
+    optimizer: Optimizer | None = None,
+    step_options: Mapping[str, Any] | None = None,
+    metadata: Mapping[str, str] | None = None,
+) -> bytes:
+    """The bytes of the file that `save` would write."""
+    return _write(None, contents, optimizer, step_options, metadata)

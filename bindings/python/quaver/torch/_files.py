@@ -1,0 +1,210 @@
+"""Saving and loading a model with its optimizer, in the files that C and JavaScript share."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from quaver._file import File, Path
+from quaver._writer import Writer
+from quaver.errors import ArgumentError, CheckpointError, DTypeError
+from quaver.torch._int8_linear import Int8Linear
+from quaver.torch.optim import _saved
+from quaver.torch.optim._base import Optimizer8bit
+
+_LAYER_NOTE = "quaver.int8."
+_LAYER_OPTIONS = ("threshold", "mode", "backward", "activation")
+_QUANTIZED_PARTS = ("SCB", "weight_format")
+
+
+class Loaded(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+    metadata: dict[str, str]
+
+
+def save(
+    path: Path,
+    model: nn.Module,
+    optimizer: Optimizer8bit | None = None,
+    *,
+    metadata: Mapping[str, str] | None = None,
+) -> None:
+    """Writes the model's state dict and the optimizer's state to one safetensors file, atomically.
+
+    A tensor that has several names, such as a tied head's, is saved under the first.
+    """
+    tensors = _distinct(_state_of(model))
+    with Writer(metadata) as writer:
+        for name, tensor in tensors.items():
+            writer.declare(name, tensor.dtype, tensor.shape)
+        for name, layer in model.named_modules():
+            if isinstance(layer, Int8Linear) and not layer.trainable:
+                options = {key: getattr(layer, key) for key in _LAYER_OPTIONS}
+                options["activation"] = options["activation"] or "none"
+                writer.set_metadata(_LAYER_NOTE + name, json.dumps(options))
+        if optimizer is not None:
+            _saved.add_optimizer(writer, optimizer, _parameter_names(model, optimizer))
+        writer.begin(path)
+        for name, tensor in tensors.items():
+            writer.supply(name, _bytes_of(tensor.detach().cpu().resolve_conj().contiguous()))
+        writer.finish()
+
+
+def load(
+    source: Path | bytes,
+    model: nn.Module,
+    optimizer: Optimizer8bit | None = None,
+    *,
+    strict: bool = True,
+) -> Loaded:
+    """Loads a file into a model, and into its optimizer with the hyperparameters that were saved.
+
+    All of it is checked before anything changes. Without `strict`, tensors that only the model or
+    only the file has are returned instead of refused.
+    """
+    own = _state_of(model)
+    with File(source) as file:
+        optimized = set(file.optimized)
+        names = [name for name in file if not _is_optimizer_state(name, optimized)]
+        state, layer_options = _read_layers(file, model)
+        state |= {name: _read(file, name) for name in names if name in own and name not in state}
+        _share(state, own)
+        _check_fit(state, own, set(layer_options))
+        missing = [
+            name for name in own if name not in state and not _comes_with_weight(name, state)
+        ]
+        unexpected = [name for name in names if name not in state and name not in own]
+        if strict and (missing or unexpected):
+            raise CheckpointError(_explain(missing, unexpected))
+        if optimizer is not None:
+            saved = _saved.read_optimizer(file, optimizer, _parameter_names(model, optimizer))
+            optimizer.load_state_dict(saved)
+    model.load_state_dict(state, strict=False)
+    for name, options in layer_options.items():
+        for key, value in options.items():
+            setattr(model.get_submodule(name), key, value)
+    return Loaded(missing, unexpected, file.metadata)
+
+
+def _state_of(model: nn.Module) -> dict[str, Tensor]:
+    if not isinstance(model, nn.Module):
+        raise DTypeError(f"model is a {type(model).__name__}; it must be an nn.Module")
+    state = model.state_dict(keep_vars=True)
+    for name, value in state.items():
+        if not isinstance(value, Tensor) or value.layout != torch.strided:
+            raise DTypeError(f"{name} is no dense tensor, so safetensors can't hold it")
+        if hasattr(value, "to_local"):
+            raise DTypeError(f"{name} is sharded; use torch.distributed.checkpoint")
+        if value.is_meta:
+            raise ArgumentError(f"{name} is on the meta device; give it memory, as by to_empty()")
+    return state
+
+
+def _distinct(state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    first_names: dict[int, str] = {}
+    return {name: t for name, t in state.items() if first_names.setdefault(id(t), name) == name}
+
+
+def _parameter_names(model: nn.Module, optimizer: Optimizer8bit) -> list[list[str]]:
+    if not isinstance(optimizer, Optimizer8bit):
+        raise DTypeError(
+            f"optimizer is a {type(optimizer).__name__}; it must be one of quaver.torch.optim's"
+        )
+    names = {id(param): name for name, param in model.named_parameters()}
+    groups = [group["params"] for group in optimizer.param_groups]
+    if any(id(param) not in names for params in groups for param in params):
+        raise ArgumentError("the optimizer has a parameter that isn't the model's")
+    return [[names[id(param)] for param in params] for params in groups]
+
+
+def _bytes_of(packed: Tensor) -> Any:
+    return packed.as_strided((packed.numel(),), (1,)).view(torch.uint8).numpy()
+
+
+def _read(file: File, name: str) -> Tensor:
+    dtype_name, shape, _ = file.tensors[name]
+    if not hasattr(torch, dtype_name):
+        raise CheckpointError(f"{name} is {dtype_name}, which this torch lacks")
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype_name), device="cpu")
+    _bytes_of(tensor)[:] = file.view_bytes(name).numpy()
+    return tensor
+
+
+def _is_optimizer_state(name: str, optimized: set[str]) -> bool:
+    param = name.removeprefix("optimizer.").rpartition(".")[0]
+    return name.startswith("optimizer.") and param in optimized
+
+
+def _key(module: str, part: str) -> str:
+    return f"{module}.{part}" if module else part
+
+
+def _read_layers(file: File, model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The row-major parts and options of the int8 layers that the file and the model share."""
+    state: dict[str, Tensor] = {}
+    options: dict[str, Any] = {}
+    for name, layer in model.named_modules(remove_duplicate=False):
+        key = _key(name, "weight")
+        stored = file.tensors.get(key)
+        quantized = stored and (stored.dtype == "int8" or _key(name, "SCB") in file)
+        if not (quantized and isinstance(layer, Int8Linear)):
+            continue
+        weight, _, saved_options = file.load_int8_layer(name)
+        codes, scales = (torch.from_numpy(part.numpy()) for part in weight.export())
+        format_key = _key(name, "weight_format")
+        is_padded = format_key in file and file.numpy(format_key).any()
+        if is_padded and 0 < codes.shape[1] - layer.in_features < 32:
+            codes = codes[:, : layer.in_features]
+        state |= {key: codes, _key(name, "SCB"): scales, format_key: torch.tensor(0).byte()}
+        has_options = _LAYER_NOTE + name in file.metadata
+        options[name] = dict(saved_options) if has_options else {}
+        activation = layer.activation or "none"  # part of the architecture, so never replaced
+        if (saved := options[name].pop("activation", activation)) != activation:
+            raise CheckpointError(f"{key} was saved with activation {saved}, not {activation}")
+    return state, options
+
+
+def _share(state: dict[str, Tensor], own: Mapping[str, Tensor]) -> None:
+    """Gives a tensor that was saved once all the names that it has in the model."""
+    saved = {id(own[name]): tensor for name, tensor in state.items() if name in own}
+    for name, tensor in own.items():
+        if id(tensor) in saved:
+            state.setdefault(name, saved[id(tensor)])
+
+
+def _check_fit(
+    state: Mapping[str, Tensor], own: Mapping[str, Tensor], int8_layers: set[str]
+) -> None:
+    for name in filter(own.__contains__, state):
+        saved, wanted = state[name], own[name]
+        module, _, part = name.rpartition(".")
+        converts = saved.is_floating_point() and wanted.is_floating_point()
+        if part == "weight":  # an Int8Linear takes either kind
+            converts |= module in int8_layers
+            converts |= saved.is_floating_point() and _key(module, "SCB") in own
+        if saved.dtype != wanted.dtype and not converts:
+            advice = "; call quantize_ on the model first" if saved.dtype == torch.int8 else ""
+            raise CheckpointError(f"{name} is {saved.dtype}; the model's is {wanted.dtype}{advice}")
+        if saved.shape != wanted.shape:
+            raise CheckpointError(
+                f"{name} has shape {tuple(saved.shape)}; the model's is {tuple(wanted.shape)}"
+            )
+        if part in _QUANTIZED_PARTS and _key(module, "weight") not in state:
+            raise CheckpointError(f"{_key(module, 'weight')} is missing, though {name} is there")
+
+
+def _comes_with_weight(name: str, state: Mapping[str, Tensor]) -> bool:
+    module, _, part = name.rpartition(".")
+    return part in _QUANTIZED_PARTS and _key(module, "weight") in state
+
+
+def _explain(missing: list[str], unexpected: list[str]) -> str:
+    def listed(names: list[str]) -> str:
+        return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+    faults = [f"the file lacks {listed(missing)}"] if missing else []
+    faults += [f"the model lacks {listed(unexpected)}"] if unexpected else []
+    return "; ".join(faults)
