@@ -35,9 +35,11 @@ subdir('cuda') # defines cuda_backend, a list of at most one shared object
 if for_wheel
   subdir('bindings/python')
 elif for_wasm
+  subdir('bindings/js') # defines js_bridge_sources
   subdir('wasm') # defines wasm_link_args and wasm_variants
   subdir('tests')
 else
+  subdir('bindings/js')
   subdir('examples') # defines language_model_dep
   subdir('bench')
   subdir('tests')

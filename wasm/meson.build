@@ -19,6 +19,9 @@ foreach suffix, variant_args : wasm_variants
   wasm_modules += executable(
     'quaver' + suffix,
     'system.c',
+    js_bridge_sources,
+    c_args: '-Oz',
+    include_directories: public_include,
     name_suffix: 'wasm',
     link_whole: libquaver,
     link_args: [

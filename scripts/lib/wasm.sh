@@ -62,6 +62,8 @@ build_wasm() {
     need_emscripten
     local tests=-Dtests=disabled
     [[ -f $wasm_cmocka/cmocka.pc ]] && tests=-Dtests=enabled
+    # Meson runs a CommonJS program of emcc's, which the root's package.json would make a module.
+    mkdir -p build && echo '{ "type": "commonjs" }' >build/package.json
     # The native headers in CPATH aren't for this target.
     CPATH='' PATH=$wasm_path configure wasm --cross-file wasm/emscripten.ini -Dcuda=disabled \
         "$tests" -Dpkg_config_path="$wasm_cmocka"

@@ -1,0 +1,30 @@
+/* The one entry point that JavaScript calls, through Node-API or as a WebAssembly export.
+ *
+ * A request is a list of doubles: a command's number, a context, and the command's arguments.
+ * A handle is its address, and a text is its length and then its bytes and a NUL, eight to a word.
+ * A reply starts with a qv_status; a failure's name and message follow, or else the results.
+ * Command 0 lists the commands and the op table. src/wire.ts is the other end.
+ */
+#ifndef QV_JS_BRIDGE_H
+#define QV_JS_BRIDGE_H
+
+#include <stdatomic.h>
+
+#include "quaver/status.h"
+
+/* engines/wasm.ts writes this as seven 32-bit words. */
+typedef struct qv_js_message {
+    const double *request;
+    size_t request_words;
+    double *reply;
+    size_t reply_capacity;
+    void *payload; /* the host buffer of tensor_write and tensor_read */
+    size_t payload_bytes;
+    atomic_int finished; /* set last, for another thread that waits to enter the library */
+} qv_js_message;
+
+/* Gives the length of the whole reply, of which it writes what fits. Only commands that change
+ * nothing have replies of more than 256 words, so they can be sent again with more room. */
+QV_API size_t qv_js_call(qv_js_message *message);
+
+#endif

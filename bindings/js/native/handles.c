@@ -1,0 +1,186 @@
+/* The commands that make, describe and destroy handles. A failed one's results are dropped. */
+#include "wire.h"
+
+static qv_device take_device(js_call *call) {
+    const qv_device_kind kind = (qv_device_kind)js_take_int(call);
+    return (qv_device){kind, js_take_int(call)};
+}
+
+static void give_device(js_call *call, qv_device device) {
+    js_give(call, device.kind);
+    js_give(call, device.index);
+}
+
+/* Gives the rank, which the library refuses if it is more than was read. */
+static int32_t take_sizes(js_call *call, int64_t sizes[QV_MAX_RANK]) {
+    const int32_t rank = js_take_int(call);
+    for (int32_t i = 0; i < rank && i < QV_MAX_RANK; i++) sizes[i] = (int64_t)js_take(call);
+    return rank;
+}
+
+static qv_status context_create(js_call *call) {
+    qv_context_options options = qv_context_defaults();
+    options.device = take_device(call);
+    options.threads = js_take_int(call);
+    options.cuda_arch = js_take_int(call);
+    const char *tier = js_take_text(call);
+    options.cpu_tier = *tier ? tier : NULL;
+    qv_context *context = NULL;
+    const qv_status status = qv_context_create(&options, &context);
+    js_give_handle(call, context);
+    return status;
+}
+
+static qv_status context_describe(js_call *call) {
+    qv_context_info info = {.size = sizeof info};
+    const qv_status status = qv_context_describe(call->context, &info);
+    if (status != QV_OK) return status;
+    give_device(call, info.device);
+    js_give(call, info.threads);
+    js_give(call, info.cuda_arch);
+    js_give_text(call, info.cpu_tier);
+    js_give_text(call, info.cuda);
+    return QV_OK;
+}
+
+static qv_status context_synchronize(js_call *call) {
+    return qv_context_synchronize(call->context);
+}
+
+static qv_status context_destroy(js_call *call) {
+    qv_context_destroy(js_take_handle(call));
+    return QV_OK;
+}
+
+static qv_status tensor_create(js_call *call) {
+    int64_t shape[QV_MAX_RANK];
+    const qv_device device = take_device(call);
+    const qv_dtype dtype = (qv_dtype)js_take_int(call);
+    const int32_t rank = take_sizes(call, shape);
+    qv_tensor *tensor = NULL;
+    const qv_status status =
+        qv_tensor_create_on(call->context, device, dtype, rank, shape, &tensor);
+    js_give_handle(call, tensor);
+    return status;
+}
+
+static qv_status tensor_view(js_call *call) {
+    int64_t shape[QV_MAX_RANK], strides[QV_MAX_RANK];
+    const qv_tensor *base = js_take_handle(call);
+    const int64_t offset = (int64_t)js_take(call);
+    const int32_t rank = take_sizes(call, shape);
+    (void)take_sizes(call, strides);
+    qv_tensor *view = NULL;
+    const qv_status status = qv_tensor_view(base, offset, rank, shape, strides, &view);
+    js_give_handle(call, view);
+    return status;
+}
+
+static qv_status tensor_describe(js_call *call) {
+    qv_tensor_info info = {.size = sizeof info};
+    const qv_status status = qv_tensor_describe(js_take_handle(call), &info);
+    if (status != QV_OK) return status;
+    js_give_handle(call, info.data);
+    give_device(call, info.device);
+    js_give(call, info.dtype);
+    js_give(call, info.rank);
+    for (int32_t i = 0; i < info.rank; i++) js_give(call, (double)info.shape[i]);
+    return QV_OK;
+}
+
+static qv_status tensor_write(js_call *call) {
+    return qv_tensor_write(call->context, call->message->payload, call->message->payload_bytes,
+                           js_take_handle(call));
+}
+
+static qv_status tensor_read(js_call *call) {
+    return qv_tensor_read(call->context, js_take_handle(call), call->message->payload,
+                          call->message->payload_bytes);
+}
+
+static qv_status tensor_destroy(js_call *call) {
+    qv_tensor_destroy(js_take_handle(call));
+    return QV_OK;
+}
+
+static qv_status int8_weight_quantize(js_call *call) {
+    qv_int8_weight *weight = NULL;
+    const qv_status status = qv_int8_weight_quantize(call->context, js_take_handle(call), &weight);
+    js_give_handle(call, weight);
+    return status;
+}
+
+static qv_status int8_weight_borrow(js_call *call) {
+    const qv_tensor *codes = js_take_handle(call);
+    qv_int8_weight *weight = NULL;
+    const qv_status status = qv_int8_weight_borrow(codes, js_take_handle(call), &weight);
+    js_give_handle(call, weight);
+    return status;
+}
+
+static qv_status int8_weight_describe(js_call *call) {
+    qv_int8_weight_info info = {.size = sizeof info};
+    const qv_status status = qv_int8_weight_describe(js_take_handle(call), &info);
+    give_device(call, info.device);
+    js_give(call, (double)info.out_features);
+    js_give(call, (double)info.in_features);
+    return status;
+}
+
+static qv_status int8_weight_destroy(js_call *call) {
+    qv_int8_weight_destroy(js_take_handle(call));
+    return QV_OK;
+}
+
+static qv_status int8_tiled_shape(js_call *call) {
+    const int64_t rows = (int64_t)js_take(call);
+    const int64_t columns = (int64_t)js_take(call);
+    const qv_layout_options *options = js_take_struct(call, js_struct_named("qv_layout_options"));
+    if (!options) return QV_ERROR_MEMORY;
+    int64_t shape[2] = {0};
+    const qv_status status = qv_int8_tiled_shape(rows, columns, options, shape);
+    js_give(call, (double)shape[0]);
+    js_give(call, (double)shape[1]);
+    return status;
+}
+
+static qv_status code_book_values(js_call *call) {
+    float values[QV_CODE_BOOK_SIZE] = {0};
+    const qv_status status = qv_code_book_values((qv_code_book)js_take_int(call), values);
+    for (int i = 0; i < QV_CODE_BOOK_SIZE; i++) js_give(call, values[i]);
+    return status;
+}
+
+static qv_status optimizer_state_create(js_call *call) {
+    const qv_struct_info *type = js_struct_named("qv_optimizer_entry");
+    qv_optimizer_state_options storage = qv_optimizer_state_defaults();
+    storage.bits = js_take_int(call);
+    storage.min_8bit_size = (int64_t)js_take(call);
+    storage.offload = js_take(call) != 0;
+    qv_optimizer_entry *entry = js_take_struct(call, type);
+    if (!entry) return QV_ERROR_MEMORY;
+    const qv_status status = qv_optimizer_state_create(call->context, &storage, entry);
+    if (status == QV_OK) js_give_struct(call, type, entry);
+    return status;
+}
+
+const js_command js_handle_commands[] = {
+    JS_COMMAND(context_create),
+    JS_COMMAND(context_describe),
+    JS_COMMAND(context_synchronize),
+    JS_COMMAND(context_destroy),
+    JS_COMMAND(tensor_create),
+    JS_COMMAND(tensor_view),
+    JS_COMMAND(tensor_describe),
+    JS_COMMAND(tensor_write),
+    JS_COMMAND(tensor_read),
+    JS_COMMAND(tensor_destroy),
+    JS_COMMAND(int8_weight_quantize),
+    JS_COMMAND(int8_weight_borrow),
+    JS_COMMAND(int8_weight_describe),
+    JS_COMMAND(int8_weight_destroy),
+    JS_COMMAND(int8_tiled_shape),
+    JS_COMMAND(code_book_values),
+    JS_COMMAND(optimizer_state_create),
+    {NULL, NULL},
+};

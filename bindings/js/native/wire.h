@@ -1,0 +1,57 @@
+/* Reading a request and writing its reply. The package's own code makes the requests. */
+#ifndef QV_JS_WIRE_H
+#define QV_JS_WIRE_H
+
+#include "bridge.h"
+#include "quaver/op_table.h"
+#include "quaver/quaver.h"
+
+typedef struct js_block js_block;
+
+typedef struct js_call {
+    const qv_js_message *message;
+    size_t taken, given; /* words of the request and the reply */
+    qv_context *context;
+    js_block *blocks;   /* the structs that the request described, newest first */
+    bool out_of_memory; /* for one of those */
+} js_call;
+
+/* Past the request's end these give 0, NULL and "". */
+double js_take(js_call *call);
+void *js_take_handle(js_call *call);
+const char *js_take_text(js_call *call);
+
+void js_give(js_call *call, double value);
+void js_give_handle(js_call *call, const void *handle);
+void js_give_text(js_call *call, const char *text);
+
+static inline int32_t js_take_int(js_call *call) {
+    return (int32_t)js_take(call);
+}
+
+/* A struct is a count of fields, then the index and value of each; the rest keep their defaults.
+ * The result lives as long as the call, and is NULL if memory ran out. */
+void *js_take_struct(js_call *call, const qv_struct_info *type);
+void js_give_struct(js_call *call, const qv_struct_info *type, const void *value);
+
+/* The struct of this name that some op takes. */
+const qv_struct_info *js_struct_named(const char *name);
+
+void js_free_structs(js_call *call);
+
+/* Runs an op of the table: its index, then its arguments. */
+qv_status js_op(js_call *call);
+void js_give_op_table(js_call *call);
+
+typedef struct js_command {
+    const char *name;
+    qv_status (*run)(js_call *call);
+} js_command;
+
+#define JS_COMMAND(name) {#name, name}
+
+/* Each ends with an entry whose name is NULL. */
+extern const js_command js_handle_commands[];
+extern const js_command js_file_commands[];
+
+#endif

@@ -1,0 +1,64 @@
+/** Commands by name, sent to an engine on one of two contexts. */
+import { UnavailableError } from "./errors.js";
+import { encode, Reply, REPLY_WORDS } from "./wire.js";
+import type { Engine, Word } from "./wire.js";
+
+const SPARE_REQUEST_WORDS = 4096;
+
+export class Channel {
+  readonly #engine: Engine;
+  readonly #commands = new Map([["describe", 0]]);
+  readonly #request = new Float64Array(SPARE_REQUEST_WORDS);
+  readonly #reply = new Float64Array(REPLY_WORDS);
+  readonly #contextOptions: Word[];
+  #context = 0;
+  /** A context serves one thread at a time, so asynchronous commands have their own. */
+  #asyncContext = 0;
+
+  constructor(engine: Engine, contextOptions: Word[]) {
+    this.#engine = engine;
+    this.#contextOptions = contextOptions;
+  }
+
+  /** Gives the library's version, and the rest of its description: the op table. */
+  open(): [version: string, table: Reply] {
+    const description = this.send("describe");
+    const version = description.text();
+    description.list((index) => this.#commands.set(description.text(), index));
+    this.#context = this.#createContext();
+    return [version, description];
+  }
+
+  #createContext(): number {
+    return this.send("context_create", this.#contextOptions).number();
+  }
+
+  #encode(name: string, context: number, words: Word[], spare?: Float64Array): Float64Array {
+    const command = this.#commands.get(name);
+    if (command === undefined) throw new UnavailableError(`the engine has no command ${name}`);
+    return encode([command, context, ...words], spare);
+  }
+
+  send(name: string, words: Word[] = [], payload?: Uint8Array): Reply {
+    const request = this.#encode(name, this.#context, words, this.#request);
+    const length = this.#engine.call(request, this.#reply, payload);
+    if (length <= REPLY_WORDS) return new Reply(this.#reply.slice(0, length));
+    const reply = new Float64Array(length);
+    this.#engine.call(request, reply, payload);
+    return new Reply(reply);
+  }
+
+  /** One at a time. */
+  async sendAsync(name: string, words: Word[]): Promise<Reply> {
+    this.#asyncContext ||= this.#createContext();
+    const reply = new Float64Array(REPLY_WORDS);
+    await this.#engine.callAsync(this.#encode(name, this.#asyncContext, words), reply);
+    return new Reply(reply);
+  }
+
+  close(): void {
+    for (const context of [this.#asyncContext, this.#context])
+      this.send("context_destroy", [context]);
+    this.#engine.close?.();
+  }
+}

@@ -1,0 +1,56 @@
+/** Checks of the plain values that JavaScript can get wrong and C can't. */
+import { ArgumentError } from "./errors.js";
+
+/** "Float32Array", "Array" and so on, whichever realm made the value. */
+export function tagOf(value: unknown): string {
+  return Object.prototype.toString.call(value).slice("[object ".length, -1);
+}
+
+export function show(value: unknown): string {
+  if (typeof value === "string") return JSON.stringify(value);
+  const plain = value === null || !["object", "function"].includes(typeof value);
+  const tag = tagOf(value);
+  return plain ? String(value) : `${/^[AEIO]/.test(tag) ? "an" : "a"} ${tag}`;
+}
+
+export function refuse(name: string, value: unknown, expected: string): never {
+  throw new ArgumentError(`${name} is ${show(value)}; expected ${expected}`);
+}
+
+export function choice(name: string, value: unknown, choices: readonly unknown[]): number {
+  const index = choices.indexOf(value);
+  return index < 0 ? refuse(name, value, `one of ${choices.map(show).join(", ")}`) : index;
+}
+
+export function integer(name: string, value: unknown, bits: 32 | 53 = 53): number {
+  if (Number.isSafeInteger(value) && (bits === 53 || value === ((value as number) | 0)))
+    return value as number;
+  return refuse(name, value, `a whole number of at most ${bits} bits`);
+}
+
+export function integers(name: string, values: unknown): number[] {
+  if (!Array.isArray(values)) refuse(name, values, "an array of whole numbers");
+  return Array.from(values, (value, index) => integer(`${name}[${index}]`, value));
+}
+
+export function flag(name: string, value: unknown): boolean {
+  return typeof value === "boolean" ? value : refuse(name, value, "true or false");
+}
+
+export function text(name: string, value: unknown): string {
+  if (typeof value === "string" && !/[\0\p{Surrogate}]/u.test(value)) return value;
+  return refuse(name, value, "a string without NULs or lone surrogates");
+}
+
+export function record(name: string, value: unknown): Record<string, unknown> {
+  if (tagOf(value) !== "Object") refuse(name, value, "a plain object");
+  return value as Record<string, unknown>;
+}
+
+/** Refuses a misspelt option, which would otherwise do nothing. */
+export function only<T extends object>(name: string, options: T, keys: readonly string[]): T {
+  for (const key in record(name, options))
+    if (!keys.includes(key))
+      throw new ArgumentError(`${name}.${key} is unknown; expected one of ${keys.join(", ")}`);
+  return options;
+}

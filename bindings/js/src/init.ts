@@ -1,0 +1,51 @@
+import { choice, integer, only, text } from "./checks.js";
+import { openNative } from "./engines/native.js";
+import { nodeBuiltin } from "../../../wasm/instance.js";
+import { openWasm } from "./engines/wasm.js";
+import { messageOf, UnavailableError } from "./errors.js";
+import type { InitOptions } from "./init-options.js";
+import { deviceWords } from "./names.js";
+import { Runtime } from "./runtime.js";
+import type { Quaver } from "./runtime.js";
+import { Session } from "./session.js";
+import type { Engine } from "./wire.js";
+
+/** Loads an engine. Each call gives a runtime of its own, and one that failed can be repeated. */
+export async function init(options: InitOptions = {}): Promise<Quaver> {
+  only("options", options, ["engine", "device", "threads", "cpuTier", "cudaArch", "wasm"]);
+  const {
+    engine: wanted = "auto",
+    device = "auto",
+    threads = 0,
+    cudaArch = 0,
+    wasm = {},
+  } = options;
+  choice("options.engine", wanted, ["auto", "native", "wasm"]);
+  only("options.wasm", wasm, ["url", "threadsUrl", "maximumBytes"]);
+  const where = deviceWords(device);
+  const caps = [
+    integer("options.cudaArch", cudaArch, 32),
+    text("options.cpuTier", options.cpuTier ?? ""),
+  ];
+  integer("options.threads", threads, 32);
+
+  const notes: string[] = [];
+  let engine: Engine | undefined;
+  try {
+    if (wanted === "native" || (wanted === "auto" && nodeBuiltin)) engine = openNative();
+  } catch (error) {
+    if (wanted === "native" || device.startsWith("cuda") || !(error instanceof UnavailableError))
+      throw error;
+    notes.push(`WebAssembly is used because ${messageOf(error)}`);
+  }
+  engine ??= await openWasm(threads || undefined, wasm);
+  if (engine.note) notes.push(`there are fewer threads because ${engine.note}`);
+  try {
+    // A module has started the threads that it could, and its contexts use all of those.
+    const session = new Session(engine, [...where, engine.name === "wasm" ? 0 : threads, ...caps]);
+    return new Runtime(session, notes) as Quaver;
+  } catch (error) {
+    engine.close?.();
+    throw error;
+  }
+}

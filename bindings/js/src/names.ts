@@ -1,0 +1,52 @@
+/** The spellings of the C API's enumerations, which are Python's too. */
+import { show } from "./checks.js";
+import { DeviceError, DTypeError } from "./errors.js";
+import type { Reply } from "./wire.js";
+
+export const VERSION = "0.1.0";
+
+export type FloatDType = "float32" | "float16" | "bfloat16";
+export type DType = FloatDType | "int8" | "uint8" | "int32";
+export type Device = "cpu" | "pinned" | "cuda" | `cuda:${number}`;
+export type Activation = "none" | "relu" | "gelu" | "gelu_approx" | "sqrelu" | "silu" | "swiglu";
+export type Mode = "auto" | "llm_int8" | "weight_only";
+export type Backward = "float" | "int8";
+export type Layout = "row" | "col32" | "col_turing" | "col_ampere";
+export type Book = "signed" | "unsigned";
+
+/** 16-bit floats are held as their bits. */
+export type TypedArray = Float32Array | Uint16Array | Int8Array | Uint8Array | Int32Array;
+
+/** In the order of qv_dtype. */
+export const ARRAY_TYPES = {
+  float32: Float32Array,
+  float16: Uint16Array,
+  bfloat16: Uint16Array,
+  int8: Int8Array,
+  uint8: Uint8Array,
+  int32: Int32Array,
+};
+export const DTYPES = Object.keys(ARRAY_TYPES) as DType[];
+const DEVICE_KINDS = ["auto", "cpu", "pinned", "cuda"];
+
+export function dtypeIndex(dtype: unknown): number {
+  const index = DTYPES.indexOf(dtype as DType);
+  if (index < 0) throw new DTypeError(`dtype is ${show(dtype)}; expected ${DTYPES.join(", ")}`);
+  return index;
+}
+
+export function deviceWords(device: unknown): [kind: number, index: number] {
+  const match = /^(?:(auto|cpu|pinned)|cuda(?::(\d{1,6}))?)$/.exec(String(device));
+  if (!match)
+    throw new DeviceError(`device is ${show(device)}; expected cpu, pinned, cuda or cuda:N`);
+  return [DEVICE_KINDS.indexOf(match[1] ?? "cuda"), Number(match[2] ?? 0)];
+}
+
+export function deviceName(kind: number, index: number): Device {
+  const name = DEVICE_KINDS[kind];
+  return name === "cuda" ? `cuda:${index}` : (name as Device);
+}
+
+export function readDevice(reply: Reply): Device {
+  return deviceName(reply.number(), reply.number());
+}

@@ -1,0 +1,142 @@
+/** The int8 linear layer and MLP, and the weights that they take. */
+import { Int8Weight } from "../int8-weight.js";
+import type { Activation, Backward, FloatDType, Mode } from "../names.js";
+import type { Session } from "../session.js";
+import type { Tensor } from "../tensor.js";
+import {
+  columnsOf,
+  output,
+  outputBias,
+  outputRows,
+  outputSaved,
+  rowsOf,
+  widthAfter,
+} from "./outputs.js";
+import type { BiasGradient, Optional } from "./outputs.js";
+
+export interface Int8Options {
+  /** A column of x holding an entry with abs >= this stays float; 0: none does. Default: 6. */
+  threshold?: number;
+  /** "llm_int8" quantizes x by row, "weight_only" never does, and "auto" takes the faster. */
+  mode?: Mode;
+  /** "int8" quantizes the gradient too: faster, and 1% off at best. Default: "float". */
+  backward?: Backward;
+  activation?: Activation;
+}
+
+/** Quantizes a float [N, K] matrix into a weight with memory of its own, on the same device. */
+export function int8WeightQuantize(s: Session, matrix: Tensor): Int8Weight {
+  const source = s.admit("matrix", matrix, "Tensor");
+  const device = matrix.device === "pinned" ? "cpu" : matrix.device;
+  const weight = new Int8Weight(s, 0, [rowsOf(matrix), columnsOf(matrix)], device);
+  s.submit("int8_weight_quantize", [source], weight);
+  return weight;
+}
+
+/** A weight over int8 codes [N, K] and float32 scales [N], whose memory it keeps alive. */
+export function int8WeightBorrow(s: Session, codes: Tensor, scales: Tensor): Int8Weight {
+  const cells = [s.admit("codes", codes, "Tensor").cell, s.admit("scales", scales, "Tensor").cell];
+  const reply = s.send(
+    "int8_weight_borrow",
+    cells.map(({ address }) => address),
+  );
+  return Int8Weight.adopt(
+    s,
+    reply.number(),
+    cells.flatMap(({ storages }) => storages),
+  );
+}
+
+/** activation(x Wᵀ + bias), in x's dtype. */
+export function int8Linear(
+  s: Session,
+  x: Tensor,
+  weight: Int8Weight,
+  bias?: Optional,
+  options: Int8Options = {},
+): Tensor {
+  const y = outputRows(s, x, widthAfter(options.activation, rowsOf(weight)));
+  s.op("int8Linear", { x, weight, bias, options, y });
+  return y;
+}
+
+/** `int8Linear`, and what `activateBackward` needs: a mask for ReLU, else z. */
+export function int8LinearSaving(
+  s: Session,
+  x: Tensor,
+  weight: Int8Weight,
+  bias: Optional,
+  options: Int8Options = {},
+): { y: Tensor; saved: Tensor } {
+  const y = outputRows(s, x, widthAfter(options.activation, rowsOf(weight)));
+  const saved = outputSaved(s, x, rowsOf(weight), options.activation, true);
+  s.op("int8Linear", { x, weight, bias, options, y, saved });
+  return { y, saved };
+}
+
+/** gradZ W. */
+export function int8LinearBackwardInput(
+  s: Session,
+  gradZ: Tensor,
+  weight: Int8Weight,
+  options: Int8Options = {},
+): Tensor {
+  const gradX = outputRows(s, gradZ, columnsOf(weight));
+  s.op("int8LinearBackwardInput", { gradZ, weight, options, gradX });
+  return gradX;
+}
+
+/** A float master weight's gradient gradZᵀ x, and optionally the bias's. */
+export function int8LinearBackwardWeight(
+  s: Session,
+  gradZ: Tensor,
+  x: Tensor,
+  { biasDtype, ...options }: Int8Options & BiasGradient = {},
+): { gradWeight: Tensor; gradBias: Tensor | null } {
+  const gradWeight = output(s, x, [columnsOf(gradZ), columnsOf(x)]);
+  const gradBias = outputBias(s, x, columnsOf(gradZ), biasDtype);
+  s.op("int8LinearBackwardWeight", { gradZ, x, options, gradWeight, gradBias });
+  return { gradWeight, gradBias };
+}
+
+/** Two int8 layers round an activation (default: "gelu_approx"); `save` is for the backward pass. */
+export function int8Mlp(
+  s: Session,
+  x: Tensor,
+  weight1: Int8Weight,
+  bias1: Optional,
+  weight2: Int8Weight,
+  bias2: Optional,
+  { activation = "gelu_approx", save = false, ...options }: Int8Options & { save?: boolean } = {},
+): { y: Tensor; saved: Tensor | null } {
+  const y = outputRows(s, x, rowsOf(weight2));
+  const saved = save ? outputSaved(s, x, rowsOf(weight1), activation, true) : null;
+  const layers = { weight1, bias1, weight2, bias2 };
+  s.op("int8Mlp", { x, ...layers, options: { activation, ...options }, y, saved });
+  return { y, saved };
+}
+
+/** The gradients of x and of each bias given a dtype. Needs `saved`, or else x and bias1. */
+export function int8MlpBackward(
+  s: Session,
+  gradY: Tensor,
+  x: Optional,
+  weight1: Int8Weight,
+  bias1: Optional,
+  weight2: Int8Weight,
+  saved?: Optional,
+  {
+    activation = "gelu_approx",
+    biasDtypes = [],
+    ...options
+  }: Int8Options & { biasDtypes?: readonly (FloatDType | undefined)[] } = {},
+): { gradX: Tensor; gradBias1: Tensor | null; gradBias2: Tensor | null } {
+  const grads = {
+    gradX: outputRows(s, gradY, columnsOf(weight1)),
+    gradBias1: outputBias(s, gradY, rowsOf(weight1), biasDtypes[0]),
+    gradBias2: outputBias(s, gradY, rowsOf(weight2), biasDtypes[1]),
+  };
+  const inputs = { gradY, x, weight1, bias1, weight2, saved };
+  s.op("int8MlpBackward", { ...inputs, options: { activation, ...options }, ...grads });
+  return grads;
+}

@@ -1,0 +1,68 @@
+/**
+ * The shape rules that the ops share. An op never checks its tensors: given bad ones it makes
+ * outputs of some shape, and the marshaller or C refuses the call by the argument's name.
+ */
+import { Int8Weight } from "../int8-weight.js";
+import type { Activation, DType, FloatDType } from "../names.js";
+import type { Session } from "../session.js";
+import { Tensor } from "../tensor.js";
+import type { Shape } from "../tensor.js";
+
+/** An optional tensor. */
+export type Optional = Tensor | null | undefined;
+
+export interface BiasGradient {
+  /** Also give the bias's gradient, in this type. */
+  biasDtype?: FloatDType | undefined;
+}
+
+export function shapeOf(value: unknown): Shape {
+  return value instanceof Tensor || value instanceof Int8Weight ? value.shape : [];
+}
+
+export function rowsOf(matrix: unknown): number {
+  return shapeOf(matrix)[0] ?? 0;
+}
+
+export function columnsOf(tensor: unknown): number {
+  return shapeOf(tensor).at(-1) ?? 0;
+}
+
+export function widthAfter(activation: Activation | undefined, width: number): number {
+  return activation === "swiglu" ? Math.floor(width / 2) : width;
+}
+
+export function widthBefore(activation: Activation | undefined, width: number): number {
+  return activation === "swiglu" ? width * 2 : width;
+}
+
+/** An output on the device of `like`, and of its shape and dtype unless others are given. */
+export function output(s: Session, like: unknown, shape = shapeOf(like), dtype?: DType): Tensor {
+  const model = like instanceof Tensor && like.session === s ? like : undefined;
+  return Tensor.zeros(s, shape, dtype ?? model?.dtype ?? "float32", model?.device ?? s.device);
+}
+
+export function outputRows(s: Session, like: unknown, width: number, dtype?: DType): Tensor {
+  return output(s, like, [...shapeOf(like).slice(0, -1), width], dtype);
+}
+
+/** What an activation's backward pass needs: z, or for ReLU a bit a value if `mask`. */
+export function outputSaved(
+  s: Session,
+  like: unknown,
+  width: number,
+  activation: Activation | undefined,
+  mask: boolean,
+): Tensor {
+  if (mask && activation === "relu") return outputRows(s, like, Math.ceil(width / 8), "uint8");
+  return outputRows(s, like, width);
+}
+
+export function outputBias(
+  s: Session,
+  like: unknown,
+  width: number,
+  dtype: DType | undefined,
+): Tensor | null {
+  return dtype ? output(s, like, [width], dtype) : null;
+}

@@ -1,0 +1,190 @@
+import type { Data } from "./arrays.js";
+import { choice } from "./checks.js";
+import { pathOf, readFile, replaceFile } from "./disk.js";
+import { FormatError } from "./errors.js";
+import { QuaverFile } from "./file.js";
+import { Resource } from "./handle.js";
+import { readDevice } from "./names.js";
+import type { Book, Device, DType, TypedArray } from "./names.js";
+import * as ops from "./ops/index.js";
+import type { Session } from "./session.js";
+import { Tensor } from "./tensor.js";
+import type { Placement, Shape } from "./tensor.js";
+import type { Tree } from "./tree.js";
+import { Writer } from "./writer.js";
+import type { SaveOptions } from "./writer.js";
+
+export interface Info {
+  engine: "native" | "wasm";
+  version: string;
+  device: Device;
+  /** How many really compute. */
+  threads: number;
+  cudaArch: number;
+  cpuTier: string;
+  /** The GPU in use, or why none is. */
+  cuda: string;
+  /** Why the addon isn't used in Node, and why there are fewer threads than were asked for. */
+  notes: string[];
+}
+
+type Ops = typeof ops;
+
+/** Wherever an op takes a tensor, a typed array stands for a vector. */
+type Loosened<Arguments> = {
+  [K in keyof Arguments]: [Extract<Arguments[K], Tensor>] extends [never]
+    ? Arguments[K]
+    : Arguments[K] | TypedArray;
+};
+type ArgumentsOf<Op> = Op extends (session: never, ...rest: infer Rest) => unknown
+  ? Loosened<Rest>
+  : never;
+type SyncOps = { [K in keyof Ops]: (...args: ArgumentsOf<Ops[K]>) => ReturnType<Ops[K]> };
+type AsyncOps = {
+  [K in keyof Ops as `${K}Async`]: (...args: ArgumentsOf<Ops[K]>) => Promise<ReturnType<Ops[K]>>;
+};
+
+/** An engine on a device, with every op and its asynchronous form. `init` makes one. */
+export type Quaver = Runtime & SyncOps & AsyncOps;
+
+const CODE_BOOK_SIZE = 256;
+
+export class Runtime extends Resource {
+  readonly #session: Session;
+  readonly #notes: string[];
+
+  /** @internal */
+  constructor(session: Session, notes: string[]) {
+    super();
+    this.#session = session;
+    this.#notes = notes;
+    const admit = (value: unknown): unknown =>
+      ArrayBuffer.isView(value) ? this.tensor(value as TypedArray) : (value ?? undefined);
+    for (const [name, op] of Object.entries(ops) as [string, (...args: unknown[]) => unknown][]) {
+      const bound = (args: unknown[]) => (): unknown => op(session, ...args.map(admit));
+      Object.defineProperties(this, {
+        [name]: { value: (...args: unknown[]) => session.heap.scope(bound(args)) },
+        [`${name}Async`]: { value: (...args: unknown[]) => session.background(bound(args)) },
+      });
+    }
+  }
+
+  info(): Info {
+    const { engine, version } = this.#session;
+    const reply = this.#session.send("context_describe");
+    return {
+      engine: engine.name,
+      version,
+      device: readDevice(reply),
+      threads: reply.number(),
+      cudaArch: reply.number(),
+      cpuTier: reply.text(),
+      cuda: reply.text(),
+      notes: [...this.#notes],
+    };
+  }
+
+  /** The handles that are alive, and the bytes of their values. */
+  memory(): { handles: number; bytes: number } {
+    const { cells, bytes } = this.#session.heap;
+    return { handles: cells.size, bytes };
+  }
+
+  /** A copy of `data`: a vector by default, of the array's dtype or else float32. */
+  tensor(data: Data, shape?: Shape, placement?: Placement): Tensor {
+    return Tensor.from(this.#session, data, shape, placement);
+  }
+
+  zeros(shape: Shape, dtype: DType = "float32", device: Device = this.#session.device): Tensor {
+    return Tensor.zeros(this.#session, shape, dtype, device);
+  }
+
+  /** The 256 values of a dynamic code book, ascending. */
+  codeBook(book: Book): Float32Array {
+    const reply = this.#session.send("code_book_values", [
+      choice("book", book, ["signed", "unsigned"]),
+    ]);
+    return Float32Array.from(reply.numbers(CODE_BOOK_SIZE));
+  }
+
+  /** Calls an op of the C API with its arguments by name, outputs included, and allocates nothing. */
+  run(op: string, args: Record<string, unknown>): void {
+    this.#session.op(op, args);
+  }
+
+  /** Runs `work`, and disposes the handles that it made, except those that its result holds. */
+  scope<T>(work: () => T): T {
+    return this.#session.heap.scope(work);
+  }
+
+  /** Exempts the handles that `value` holds from the scopes that are open. */
+  keep<T>(value: T): T {
+    return this.#session.heap.keep(value);
+  }
+
+  /** A scope whose ops are queued and then run on another thread. It can't read their results. */
+  background<T>(work: () => T): Promise<T> {
+    return this.#session.background(work);
+  }
+
+  /** Waits for the GPU's queued work. */
+  synchronize(): void {
+    this.#session.submit("context_synchronize", []);
+  }
+
+  /** A safetensors file of tensors and layers, named by their paths in `contents`. */
+  serialize(contents: Tree, options?: SaveOptions): Uint8Array<ArrayBuffer> {
+    return this.scope(() =>
+      new Writer(this.#session, contents, options).toTensor().toArray(),
+    ) as Uint8Array<ArrayBuffer>;
+  }
+
+  async serializeAsync(contents: Tree, options?: SaveOptions): Promise<Uint8Array<ArrayBuffer>> {
+    const bytes = await this.background(() =>
+      new Writer(this.#session, contents, options).toTensor(),
+    );
+    try {
+      return bytes.toArray() as Uint8Array<ArrayBuffer>;
+    } finally {
+      bytes.dispose();
+    }
+  }
+
+  /** Opens a copy of a safetensors file's bytes. */
+  deserialize(bytes: Uint8Array | ArrayBuffer): QuaverFile {
+    return QuaverFile.from(this.#session, bytes);
+  }
+
+  /** In Node: `serialize` to a path. A write that fails leaves the old file. */
+  async save(place: string | URL, contents: Tree, options?: SaveOptions): Promise<void> {
+    const path = pathOf(place);
+    if (this.#session.engine.name === "wasm")
+      await replaceFile(path, await this.serializeAsync(contents, options));
+    else
+      await this.background(() => {
+        new Writer(this.#session, contents, options).save(path);
+      });
+  }
+
+  /** In Node: opens a file, which the addon maps rather than reads. */
+  async load(place: string | URL): Promise<QuaverFile> {
+    const path = pathOf(place);
+    if (this.#session.engine.name === "native")
+      return this.background(() => {
+        const file = new QuaverFile(this.#session);
+        this.#session.submit("file_open", [path], file);
+        return file;
+      });
+    const bytes = await readFile(path);
+    try {
+      return this.deserialize(bytes);
+    } catch (error) {
+      throw error instanceof FormatError ? new FormatError(`${path}: ${error.message}`) : error;
+    }
+  }
+
+  /** Disposes every handle and ends the engine's workers, once asynchronous calls have finished. */
+  dispose(): void {
+    this.#session.dispose();
+  }
+}

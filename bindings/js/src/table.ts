@@ -1,0 +1,168 @@
+/** The library's op table, and arguments and option structs marshalled by it. */
+import { choice, flag, integer, only, record, refuse } from "./checks.js";
+import type { Access, Reply, Word } from "./wire.js";
+
+/** qv_field_kind and qv_argument_kind. */
+const FIELD_KINDS = "bool i32 i64 u64 f32 f64 enum input output options".split(" ");
+const ARGUMENT_KINDS = "input output weight options list".split(" ");
+const SAME_AS_PREVIOUS = -1;
+
+export interface Member {
+  name: string;
+  kind: string | undefined;
+  choices: string[];
+  type: Struct | undefined;
+}
+
+export interface Struct {
+  members: Member[];
+  names: string[];
+}
+
+export interface Op extends Struct {
+  index: number;
+}
+
+export type Values = Record<string, unknown>;
+
+/** Checks that a value is a live handle of this kind. */
+export type Admit = (name: string, value: unknown, kind: string, writes: boolean) => Access;
+
+function camelCase(name: string): string {
+  return name.replace(/_(.)/g, (_, initial: string) => initial.toUpperCase());
+}
+
+function structOf(members: Member[]): Struct {
+  return { members, names: members.map(({ name }) => name) };
+}
+
+export class Table {
+  readonly ops = new Map<string, Op>();
+  readonly #structs = new Map<string, Struct>();
+  readonly #admit: Admit;
+
+  constructor(reply: Reply, admit: Admit) {
+    this.#admit = admit;
+    reply.list((index) => {
+      const name = camelCase(reply.text());
+      const members = reply.list(() => ({
+        name: camelCase(reply.text()),
+        kind: ARGUMENT_KINDS[reply.number()],
+        choices: [],
+        type: this.#readType(reply),
+      }));
+      this.ops.set(name, { index, ...structOf(members) });
+    });
+  }
+
+  #readType(reply: Reply): Struct | undefined {
+    if (!reply.number()) return undefined;
+    const name = reply.text();
+    const members = reply.list(() => ({
+      name: camelCase(reply.text()),
+      kind: FIELD_KINDS[reply.number()],
+      choices: reply.list(() => reply.text()),
+      type: this.#readType(reply),
+    }));
+    this.#structs.set(name, structOf(members));
+    return this.#structs.get(name);
+  }
+
+  #named(name: string): Struct {
+    return this.#structs.get(name) ?? refuse("type", name, "a struct of the op table");
+  }
+
+  /** The words of the command "op". */
+  op(name: string, values: Values): Word[] {
+    const op = this.ops.get(name) ?? refuse("op", name, [...this.ops.keys()].join(", "));
+    only("arguments", values, op.names);
+    const words: Word[] = [op.index];
+    for (const member of op.members) this.#put(words, member, member.name, values[member.name]);
+    return words;
+  }
+
+  struct(type: string, name: string, values: object): Word[] {
+    const words: Word[] = [];
+    this.#putStruct(words, this.#named(type), name, values);
+    return words;
+  }
+
+  #putStruct(words: Word[], type: Struct, name: string, given: unknown, previous?: Values): void {
+    const values = only(name, record(name, given), type.names);
+    const start = words.push(0) - 1;
+    let count = 0;
+    type.members.forEach((member, index) => {
+      const value = values[member.name];
+      if (value === undefined || value === null) return;
+      count++;
+      words.push(index);
+      if (member.type && value === previous?.[member.name]) words.push(SAME_AS_PREVIOUS);
+      else this.#put(words, member, `${name}.${member.name}`, value);
+    });
+    words[start] = count;
+  }
+
+  #put(words: Word[], { kind, type, choices }: Member, name: string, value: unknown): void {
+    if (value === undefined || value === null) {
+      words.push(0);
+    } else if (type && kind === "list") {
+      if (!Array.isArray(value)) refuse(name, value, "an array");
+      words.push(value.length);
+      for (const [index, item] of value.entries())
+        this.#putStruct(words, type, `${name}[${index}]`, item, value[index - 1] as Values);
+    } else if (type) {
+      this.#putStruct(words, type, name, value);
+    } else if (kind === "u64") {
+      const wide = typeof value === "bigint" ? value : BigInt(integer(name, value));
+      if (wide !== BigInt.asUintN(64, wide)) refuse(name, value, "0 to 2^64 - 1");
+      words.push(Number(wide >> 32n), Number(BigInt.asUintN(32, wide)));
+    } else {
+      words.push(this.#scalar(kind, choices, name, value));
+    }
+  }
+
+  #scalar(kind: Member["kind"], choices: string[], name: string, value: unknown): Word {
+    switch (kind) {
+      case "bool":
+        return Number(flag(name, value));
+      case "i32":
+      case "i64":
+        return integer(name, value, kind === "i32" ? 32 : 53);
+      case "f32":
+      case "f64":
+        return typeof value === "number" ? value : refuse(name, value, "a number");
+      case "enum":
+        return choice(name, value, choices);
+      default:
+        return this.#admit(
+          name,
+          value,
+          kind === "weight" ? "Int8Weight" : "Tensor",
+          kind === "output",
+        );
+    }
+  }
+
+  /** Reads a struct of a reply. `tensor` turns an address into a value; null ones are left out. */
+  read(
+    type: string | Struct,
+    reply: Reply,
+    tensor?: (address: number, name: string) => unknown,
+  ): Values {
+    const values: Values = {};
+    for (const member of (typeof type === "string" ? this.#named(type) : type).members) {
+      const { name, kind } = member;
+      if (member.type) {
+        values[name] = this.read(member.type, reply, tensor);
+        continue;
+      }
+      const word = reply.number();
+      if (kind === "bool") values[name] = word !== 0;
+      else if (kind === "enum") values[name] = member.choices[word];
+      else if (kind === "u64") values[name] = (BigInt(word) << 32n) | BigInt(reply.number());
+      else if (kind !== "input" && kind !== "output") values[name] = word;
+      else if (word && tensor) values[name] = tensor(word, name);
+    }
+    return values;
+  }
+}

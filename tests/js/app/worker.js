@@ -1,0 +1,3 @@
+import { report } from "./report.js";
+
+report().then((text) => postMessage(text));

@@ -1,0 +1,93 @@
+// The suite in Chromium, and the ways in which a page can make loading fail.
+import assert from "node:assert/strict";
+import { readFileSync } from "node:fs";
+import { after, test } from "node:test";
+
+import { names } from "./suite/index.js";
+import { launch } from "./support/browser.js";
+import { openPage } from "./support/page.js";
+import { root } from "./support/project.js";
+
+const browser = await launch();
+const plain = await openPage(browser);
+const isolated = await openPage(browser, { isolated: true });
+after(() => Promise.all([plain.close(), isolated.close()]).finally(() => browser.close()));
+
+const scene = (page, ...call) => page.call("pages/scenes.js", ...call);
+const [one, two] = [1, 2].map((threads) => ({ engine: "wasm", threads }));
+
+for (const name of names) {
+  test(`${name} (a plain page)`, () => plain.call("suite/index.js", "run", name, one));
+  test(`${name} (an isolated page)`, () => isolated.call("suite/index.js", "run", name, two));
+  test(`${name} (a worker)`, () =>
+    scene(isolated, "inWorker", "/tests/js/suite/index.js", "run", name, two));
+}
+
+test("user case 31: a smaller shared memory is tried, and then none", async () => {
+  const { y } = await scene(plain, "forward");
+  const smaller = await scene(isolated, "forwardOnPhone", 2000);
+  assert.deepEqual([smaller.threads, smaller.y], [2, y]);
+  const none = await scene(isolated, "forwardOnPhone", 0);
+  assert.deepEqual([none.threads, none.y], [1, y]);
+  assert.match(none.notes[0], /shared memory/);
+});
+
+test("user case 32: four threads need isolation, and give the same results", async () => {
+  const without = await scene(plain, "forward", { threads: 4 });
+  const threaded = await scene(isolated, "forward", { threads: 4 });
+  assert.deepEqual([without.threads, threaded.threads, threaded.notes], [1, 4, []]);
+  assert.match(without.notes[0], /Cross-Origin-Opener-Policy/);
+  assert.deepEqual(threaded.y, without.y);
+});
+
+test("workers that can't start leave one thread and a note", async (t) => {
+  const intercept = (pathname) =>
+    pathname.endsWith("wasm/worker.js") ? { status: 404 } : undefined;
+  const page = await openPage(browser, { isolated: true, intercept });
+  t.after(page.close);
+  const { threads, notes, y } = await scene(page, "forward", { threads: 2 });
+  assert.deepEqual([threads, y.length], [1, 32 * 256]);
+  assert.match(notes[0], /worker/);
+});
+
+test("user case 33: a wrong answer for the module names its URL and cause, and a retry works", async (t) => {
+  const page = await openPage(browser);
+  t.after(page.close);
+  const module = readFileSync(`${root}/dist/js/wasm/quaver.wasm`);
+  const { version } = await scene(plain, "forward");
+  const other = version.replace(/\d/g, "9");
+  const answers = [
+    [{ type: "text/html", body: "<!doctype html><title>App</title>" }, /HTML page/],
+    [{ status: 404 }, /404/],
+    [{ body: module.subarray(0, 5000) }, /truncated/],
+    [
+      { body: Buffer.from(module.toString("latin1").replaceAll(version, other), "latin1") },
+      new RegExp(`from Quaver ${other}`),
+    ],
+    [{ body: Buffer.from("\0asm\x01\0\0\0") }, /another module/],
+  ];
+  for (const [answer, cause] of answers) {
+    page.site.intercept = (pathname) => (pathname.endsWith(".wasm") ? answer : undefined);
+    const { name, message, url } = await scene(page, "forward");
+    assert.deepEqual([name, url], ["LoadError", `${page.site.url}/dist/js/wasm/quaver.wasm`]);
+    assert.ok(message.includes(url));
+    assert.match(message, cause);
+  }
+  page.site.intercept = undefined;
+  assert.equal((await scene(page, "forward")).version, version);
+  assert.deepEqual(
+    page.requests.filter((url) => !url.startsWith(page.site.url)),
+    [],
+  );
+});
+
+test("user case 34: an array given to a worker's call is still whole", async () => {
+  assert.deepEqual(await scene(plain, "reluInWorker"), [
+    [0, 2, 0, 4],
+    [-1, 2, -3, 4],
+  ]);
+});
+
+test("a browser has no paths and no addon, and says so", async () => {
+  assert.deepEqual(await scene(plain, "refusals"), Array(3).fill("UnavailableError"));
+});

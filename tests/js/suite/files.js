@@ -1,0 +1,136 @@
+import { ok, same, test, throws } from "../support/check.js";
+import {
+  ArgumentError,
+  DTypeError,
+  FormatError,
+  FusedDense,
+  FusedMLP,
+  Int8Linear,
+  Optimizer,
+} from "../support/quaver.js";
+import { randomTensor } from "../support/reference.js";
+
+const utf8 = (text) => new TextEncoder().encode(text);
+
+function safetensors(header, data) {
+  const json = utf8(JSON.stringify(header));
+  return Uint8Array.of(
+    ...new Uint8Array(BigUint64Array.of(BigInt(json.length)).buffer),
+    ...json,
+    ...data,
+  );
+}
+
+test("tensors of every dtype, names and metadata survive a file", async (qv) => {
+  const dtypes = ["float32", "float16", "bfloat16", "int8", "uint8", "int32"];
+  const tensors = Object.fromEntries(
+    dtypes.map((dtype) => [dtype, qv.tensor([1, 2, 3], [3, 1], { dtype })]),
+  );
+  Object.assign(tensors, {
+    'naïve "♪"': qv.tensor([7], []),
+    empty: qv.zeros([0, 2]),
+    strided: qv.tensor([1, 2, 3, 4], [2, 2]).transpose(),
+  });
+  const metadata = { note: `line\n♪${"long".repeat(3000)}` };
+  const bytes = qv.serialize(tensors, { metadata });
+  same(await qv.serializeAsync(tensors, { metadata }), bytes);
+  const file = qv.deserialize(bytes.buffer);
+  bytes.fill(0);
+  same(file.names, Object.keys(tensors).sort());
+  same([file.metadata.note, file.metadata["quaver.format_version"]], [metadata.note, "1"]);
+  same(file.describe("bfloat16"), { dtype: "BF16", byteLength: 6, shape: [3, 1] });
+  for (const name in tensors) same(file.tensor(name), tensors[name]);
+  same(file.tensor("float16", { dtype: "float32" }), tensors.float32);
+});
+
+test("a file from elsewhere is read, with element types that Quaver lacks", (qv) => {
+  const header = {
+    ids: { dtype: "I64", shape: [1], data_offsets: [0, 8] },
+    flag: { dtype: "U8", shape: [], data_offsets: [8, 9] },
+    odd: { dtype: "F32", shape: [1], data_offsets: [9, 13] },
+  };
+  const file = qv.deserialize(safetensors(header, [5, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0x80, 0x3f]));
+  same(new BigInt64Array(file.bytes("ids").buffer), [5n]);
+  throws(() => file.tensor("ids"), DTypeError, /I64/);
+  const view = file.view("odd");
+  file.dispose();
+  throws(() => view.write([2]), ArgumentError, /read.only/);
+  same(view.item(), 1);
+});
+
+test("layers come back under bitsandbytes' keys with their options", (qv) => {
+  const [matrix, bias] = [randomTensor(qv, [8, 8], 1), randomTensor(qv, [8], 2)];
+  const options = { threshold: 0.5, mode: "llm_int8", backward: "int8", activation: "relu" };
+  const int8 = Int8Linear.fromFloat(matrix, bias, options);
+  const mlp = new FusedMLP(
+    new FusedDense(matrix, bias, { activation: "silu" }),
+    new FusedDense(matrix),
+  );
+  const file = qv.deserialize(qv.serialize({ blocks: [{ int8 }], mlp, bare: int8.weight }));
+  for (const key of ["weight", "SCB", "bias", "weight_format"])
+    ok(file.names.includes(`blocks.0.int8.${key}`));
+  const loaded = [
+    file.int8Linear("blocks.0.int8"),
+    new FusedMLP(file.fusedDense("mlp.fc1", { activation: "silu" }), file.fusedDense("mlp.fc2")),
+  ];
+  same(file.int8Linear("bare").weight.export(), int8.weight.export());
+  throws(() => file.fusedDense("bare"), FormatError, /int8Linear/);
+  file.dispose();
+  same(loaded[0].options, options);
+  same(
+    loaded.map((layer) => layer.forward(matrix)),
+    [int8.forward(matrix), mlp.forward(matrix)],
+  );
+});
+
+test("saving, loading and going on equals an unbroken run, for every optimizer", (qv) => {
+  for (const method of ["adam", "lamb", "lars", "lion", "sgd", "rmsprop", "adagrad", "ademamix"]) {
+    const tensors = (seed) => ({
+      big: randomTensor(qv, [4097], seed, 1, "bfloat16"),
+      small: randomTensor(qv, [100], seed + 50),
+    });
+    const train = (optimizer, from) =>
+      [0, 1, 2].forEach((step) => optimizer.step(tensors(from + step)));
+    const params = tensors(1);
+    const optimizer = new Optimizer(params, method, {
+      lr: 0.01,
+      stochasticRounding: true,
+      seed: 2 ** 30,
+      clipPercentile: 50,
+      blockSize: 64,
+      overrides: { small: { weightDecay: 0.25 } },
+      stepOptions: { maxGradNorm: 3 },
+    });
+    train(optimizer, 10);
+    const file = qv.deserialize(qv.serialize(params, { optimizer }));
+    const resumed = file.optimizer({ big: file.tensor("big"), small: file.tensor("small") });
+    same([resumed.options.method, resumed.overrides], [method, optimizer.overrides]);
+    for (const each of [optimizer, resumed]) train(each, 20);
+    same([resumed.params, resumed.state], [params, optimizer.state]);
+  }
+});
+
+test("a file that is something else, or lacks what is asked for, says so", (qv) => {
+  const w = qv.zeros([4]);
+  const good = qv.serialize({ w }, { optimizer: new Optimizer({ w }) });
+  const [file, longer] = [qv.deserialize(good), qv.zeros([5])];
+  const before = qv.memory();
+  throws(() => qv.deserialize(good.subarray(0, -1)), FormatError, /truncated/);
+  throws(() => qv.deserialize(new Uint8Array()), FormatError, /empty/);
+  throws(() => qv.deserialize(utf8("<!DOCTYPE html><title>404</title>")), FormatError, /HTML/);
+  throws(
+    () => qv.deserialize(utf8("version https://git-lfs.github.com/spec/v1\noid sha256:0\n")),
+    FormatError,
+    /LFS/,
+  );
+  throws(() => qv.deserialize("model.safetensors"), ArgumentError, /Uint8Array/);
+  throws(() => file.tensor("v"), FormatError, /"v"/);
+  throws(() => file.tensor("w\0"), ArgumentError, /NUL/);
+  throws(() => file.int8Linear("w"), FormatError, /w\./);
+  throws(() => file.optimizer({ w, v: longer }), FormatError, /v/);
+  throws(() => file.optimizer({ w: longer }), FormatError, /optimizer\.w/);
+  throws(() => qv.serialize({ w, n: 3 }), ArgumentError, /contents.n is 3/);
+  throws(() => qv.serialize({ a: { b: w }, "a.b": w }), ArgumentError, /twice/);
+  throws(() => qv.serialize({ w }, { metadata: { epoch: 3 } }), ArgumentError, /epoch is 3/);
+  same(qv.memory(), before);
+});

@@ -1,0 +1,22 @@
+// The suite that runs on every engine: the addon, and WebAssembly in Node and in Chromium.
+import { cases } from "../support/check.js";
+import { init } from "../support/quaver.js";
+import "./background.js";
+import "./files.js";
+import "./handles.js";
+import "./layers.js";
+import "./memory.js";
+import "./ops.js";
+import "./optimizers.js";
+import "./tensors.js";
+
+export const names = [...cases.keys()];
+
+export async function run(name, options) {
+  const qv = await init(options);
+  try {
+    await cases.get(name)(qv, options);
+  } finally {
+    qv.dispose();
+  }
+}

@@ -1,0 +1,28 @@
+import { execFile } from "node:child_process";
+import { mkdtempSync, rmSync } from "node:fs";
+import { tmpdir } from "node:os";
+import path from "node:path";
+import { fileURLToPath } from "node:url";
+
+export const root = fileURLToPath(new URL("../../..", import.meta.url));
+
+/** A folder outside the checkout, removed when the process ends. */
+export function scratchFolder() {
+  const folder = mkdtempSync(path.join(tmpdir(), "quaver-"));
+  process.on("exit", () => rmSync(folder, { recursive: true, force: true }));
+  return folder;
+}
+
+/** Gives a program's output, or rejects with all that it printed. */
+export function execute(program, args, options = {}) {
+  return new Promise((resolve, reject) => {
+    execFile(program, args, { cwd: root, ...options }, (error, stdout) => {
+      if (error) reject(new Error(`${error.message}\n${stdout}`));
+      else resolve(stdout.trim());
+    });
+  });
+}
+
+export function runScript(source, options, flags = []) {
+  return execute(process.execPath, [...flags, "--input-type=module", "--eval", source], options);
+}
