@@ -1,5 +1,5 @@
-// The JavaScript leg of the exchange that tests/interchange/exchange.py describes.
-import { init } from "../support/quaver.js";
+// The JavaScript leg of the exchange that exchange.py describes.
+import { init } from "../js/support/quaver.js";
 
 const STEPS = 5;
 
