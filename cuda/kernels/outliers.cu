@@ -41,8 +41,7 @@ __device__ int list_window(const qv_row_quantization &rows, int64_t start, uint1
         if (other < warp) position += warp_counts[other];
         count += warp_counts[other];
     }
-    for (; bits; bits &= bits - 1)
-        list[position++] = uint16_t(threadIdx.x * 64 + __ffsll(bits) - 1);
+    for (; bits; bits &= bits - 1) list[position++] = uint16_t(threadIdx.x * 64 + __ffsll(bits) - 1);
     __syncthreads();
     return count;
 }
@@ -60,8 +59,7 @@ __device__ void gather_window(const Gather &job, int64_t start, const uint16_t *
 #pragma unroll
         for (int d = 0; d < DEPTH; d++) {
             const unsigned item = first + d * THREADS, place = item % width;
-            if (item >= items || place >= count || listed + place >= job.outliers.capacity)
-                continue;
+            if (item >= items || place >= count || listed + place >= job.outliers.capacity) continue;
             const int64_t row = top + item / width, column = start + list[place];
             if (row < m) {
                 value[d] = static_cast<const T *>(job.rows.x)[row * k + column];
@@ -79,8 +77,7 @@ __device__ void gather_window(const Gather &job, int64_t start, const uint16_t *
             }
             if (at >= job.outliers.capacity) continue;
             const int64_t panel = at / QV_PANEL_COLUMNS;
-            T *matrix =
-                static_cast<T *>(row < m ? job.outliers.gathered_x : job.outliers.gathered_weight);
+            T *matrix = static_cast<T *>(row < m ? job.outliers.gathered_x : job.outliers.gathered_weight);
             const int64_t line = row < m ? panel * m + row : panel * job.n + row - m;
             matrix[line * QV_PANEL_COLUMNS + at % QV_PANEL_COLUMNS] =
                 row < m ? value[d] : from_float<T>(float(code[d]));
@@ -120,8 +117,7 @@ QV_LAUNCHER qv_launch_gather_outliers(const qv_gpu *gpu, const qv_row_quantizati
                                       const int8_t *weight_codes, int64_t n) {
     if (outliers->capacity == 0) n = 0;
     const int64_t lines = rows->codes ? max64(rows->rows + n, 1) : 1;
-    // At the least, one round of loads when there are few outliers; at the most, 32-bit item
-    // numbers.
+    // At the least, one round of loads when there are few outliers; at the most, 32-bit item numbers.
     const int64_t block_rows =
         min64(max64(ceil_div(lines, 4 * gpu->sm_count), THREADS / QV_PANEL_STEP), 1 << 16);
     const Gather job{*rows, *outliers, flags, weight_codes, n, int(block_rows)};
