@@ -69,6 +69,24 @@ TEST_ON(ON_CPU_TIERS, many_blocks_and_chunks_cover_the_output) {
     }
 }
 
+/* AVX2 adds two neighbours' products in int16, which their sum must not take past its range. */
+TEST_ON(ON_CPU_TIERS, every_pair_of_neighbouring_codes_is_exact) {
+    array *a = zeros(QV_I8, SHAPE(256, 512)), *b = filled(QV_I8, SHAPE(3, 512), 127);
+    for (int64_t i = 0; i < a->count; i++) {
+        const int64_t code = i % 2 ? i / 2 % 256 : i / 512;
+        set(a, i, (double)(code - 128));
+    }
+    fill_row(b, 1, -128);
+    for (int64_t i = 0; i < b->columns; i += 2) set(b, 2 * b->columns + i, -128);
+    for (int64_t rows = 8; rows <= 256; rows *= 32)
+        for (int64_t first = 0; first < 256; first += rows)
+            CASE("%d rows from %d", (int)rows, (int)first) {
+                array *part = rows_of(a, first, rows), *product = zeros(QV_I32, SHAPE(rows, 3));
+                RUN(qv_int8_matmul(context, in(part), in(b), out(product)));
+                expect_equal("int8 product", product, exact_product(part, b));
+            }
+}
+
 /* From 128 rows, 512 columns and a depth of 256, a tier may have other kernels. */
 TEST_ON(ON_CPU_TIERS, large_products_fill_their_tiles_and_blocks) {
     static const int64_t depths[] = {256, 257, 265, 279, 1024, 1025, 1033, 2100};

@@ -17,6 +17,8 @@ enum { TILE_ROWS = 1, TILE_VECTORS = 8, BLOCK_COLUMNS = 128, DIRECT_TILE_ROWS = 
 
 enum { WORD_VALUES = 1, TILE_COLUMNS = TILE_VECTORS * QV_LANES, RIGHT_FLIP = 0, DIRECT_FLIP = 0 };
 
+enum { LEFT_STRIDE = QV_LEFT_STRIDE };
+
 /* A lane adds 256 products in a row, as in a packed block, which bounds the rounding error. */
 enum { RUN_BLOCKS = QV_LANES };
 
@@ -115,6 +117,7 @@ static void multiply_direct(qv_packed_rows left, const qv_operand *right, qv_blo
 
 const qv_gemm_kernels QV_TIERED(qv_float_gemm) = {
     .word_values = WORD_VALUES,
+    .left_words = LEFT_STRIDE,
     .tile_rows = TILE_ROWS,
     .tile_columns = TILE_COLUMNS,
     .block_columns = BLOCK_COLUMNS,

@@ -2,7 +2,8 @@
  *
  * Operands are packed into 4-byte words: one f32, two int16 or four int8 that are neighbours along
  * the depth. Sums are f32 or int32. One packed block is at most QV_BLOCK_WORDS deep:
- * - left: a row every QV_LEFT_STRIDE words, with two offsets that an int8 kernel adds to its sums;
+ * - left: rows of QV_LEFT_STRIDE words or more, with two offsets that an int8 kernel adds to its
+ * sums;
  * - right: panels [words + 1][tile_columns], where the last row may hold such offsets.
  */
 #ifndef QV_CPU_KERNELS_GEMM_H
@@ -54,6 +55,7 @@ typedef struct qv_packed_rows {
 
 typedef struct qv_gemm_kernels {
     int32_t word_values;
+    int32_t left_words; /* from one packed left row to the next */
     int32_t tile_rows, tile_columns;
     int32_t block_columns; /* as many as keep a right block in the L2 cache */
     int32_t direct_rows;   /* up to this many, packing the right operand doesn't pay */
@@ -72,18 +74,14 @@ typedef struct qv_gemm_kernels {
     void (*leave)(void);
     /* Optional: an entry that is faster on large products whose operands have depth_stride 1. */
     const struct qv_gemm_kernels *large;
-    bool spread; /* its packed rows and panels take QV_SPREAD times the room */
+    bool spread; /* its panels take QV_SPREAD times the room */
 } qv_gemm_kernels;
 
 static inline int64_t qv_block_depth(const qv_gemm_kernels *gemm) {
     return (int64_t)QV_BLOCK_WORDS * gemm->word_values;
 }
 
-/* From one packed left row to the next, and from one of the entry's right panels to the next. */
-static inline int64_t qv_left_words(const qv_gemm_kernels *gemm) {
-    return gemm->spread ? QV_SPREAD * QV_LEFT_STRIDE : QV_LEFT_STRIDE;
-}
-
+/* From one of the entry's right panels to the next. */
 static inline int64_t qv_right_words(const qv_gemm_kernels *gemm, int64_t depth) {
     const int64_t words = qv_panel_words(depth, gemm->word_values, gemm->tile_columns);
     return gemm->spread ? QV_SPREAD * words : words;

@@ -3,12 +3,19 @@
 #include "kernels/kernels.h"
 #include "simd/elements.h"
 
-#if defined(QV_INT8_VNNI) || defined(QV_INT8_DOTPROD)
+#if defined(QV_INT8_VNNI) || defined(QV_INT8_DOTPROD) || defined(QV_SIMD_AVX2)
 #define DOT_QUADS
 #include "simd/dot_quads.h"
 enum { WORD_VALUES = 4, DIRECT_FLIP = QV_QUAD_FLIP };
 #else
 enum { WORD_VALUES = 2, DIRECT_FLIP = 0 };
+#endif
+
+#ifdef QV_QUADS_SATURATE
+#include "kernels/gemm/spills.h"
+enum { LEFT_STRIDE = 2 * QV_LEFT_STRIDE, FLOAT_WIDTH = 192 };
+#else
+enum { LEFT_STRIDE = QV_LEFT_STRIDE, FLOAT_WIDTH = WORD_VALUES == 4 ? 32 : 192 };
 #endif
 
 #if defined(QV_INT8_AMX)
@@ -25,14 +32,10 @@ enum { TILE_ROWS = 6, TILE_VECTORS = 2, BLOCK_COLUMNS = 192, DIRECT_TILE_ROWS = 
 enum { TILE_ROWS = 6, TILE_VECTORS = 2, BLOCK_COLUMNS = 256, DIRECT_TILE_ROWS = 4, DIRECT = 16 };
 #elif defined(QV_SIMD_WASM)
 enum { TILE_ROWS = 2, TILE_VECTORS = 3, BLOCK_COLUMNS = 192, DIRECT_TILE_ROWS = 2, DIRECT = 32 };
+#elif QV_LANES == 8
+enum { TILE_ROWS = 4, TILE_VECTORS = 2, BLOCK_COLUMNS = 192, DIRECT_TILE_ROWS = 3, DIRECT = 32 };
 #elif QV_LANES > 1
-enum {
-    TILE_ROWS = 4,
-    TILE_VECTORS = 2,
-    BLOCK_COLUMNS = 192,
-    DIRECT_TILE_ROWS = QV_LANES == 8 ? 3 : 2,
-    DIRECT = 32
-};
+enum { TILE_ROWS = 4, TILE_VECTORS = 2, BLOCK_COLUMNS = 192, DIRECT_TILE_ROWS = 2, DIRECT = 32 };
 #else
 enum { TILE_ROWS = 1, TILE_VECTORS = 8, BLOCK_COLUMNS = 128, DIRECT_TILE_ROWS = 1, DIRECT = 4 };
 #endif
@@ -114,13 +117,16 @@ QV_INLINE void finish_row(int32_t *row, int64_t depth) {
     for (int64_t word = 0; DIRECT_FLIP != 0 && word < packed_words(depth); word += QV_LANES)
         excess = multiply_add(excess, vi_load(row + word), vi_splat(DIRECT_FLIP));
     row[QV_TILE_OFFSET] = row[QV_DIRECT_OFFSET] = -vi_sum_lanes(excess);
+#ifdef QV_QUADS_SATURATE
+    list_spills(row, packed_words(depth));
+#endif
 }
 #endif
 
 static void pack_left(const qv_operand *left, qv_block block, int32_t *packed) {
     pack_left_as(left, QV_I8, block, packed);
     for (int64_t row = 0; row < block.lines; row++)
-        finish_row(packed + row * QV_LEFT_STRIDE, block.depth);
+        finish_row(packed + row * LEFT_STRIDE, block.depth);
 }
 
 static void pack_right(const qv_operand *right, qv_block block, int32_t *packed) {
@@ -155,12 +161,13 @@ static void multiply_direct(qv_packed_rows left, const qv_operand *right, qv_blo
 
 const qv_gemm_kernels QV_TIERED(qv_int8_gemm) = {
     .word_values = WORD_VALUES,
+    .left_words = LEFT_STRIDE,
     .tile_rows = TILE_ROWS,
     .tile_columns = TILE_COLUMNS,
     .block_columns = BLOCK_COLUMNS,
     .direct_rows = DIRECT,
     .float_depth = QV_LANES >= 8 ? 1024 : 0,
-    .float_width = WORD_VALUES == 4 ? 32 : 192,
+    .float_width = FLOAT_WIDTH,
     .pack_left = pack_left,
     .pack_right = pack_right,
     .multiply_tile = multiply_tile,

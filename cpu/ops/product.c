@@ -28,7 +28,7 @@ typedef struct task {
 /* Rows that only fill up a tile are zeros: stray subnormals there would be slow. */
 static void pack_rows(const qv_gemm_kernels *gemm, const qv_operand *left, qv_block block,
                       int64_t padding, int32_t *packed) {
-    const int64_t stride = qv_left_words(gemm);
+    const int64_t stride = gemm->left_words;
     memset(packed + block.lines * stride, 0, (size_t)(padding * stride) * sizeof *packed);
     gemm->pack_left(left, block, packed);
 }
@@ -36,7 +36,7 @@ static void pack_rows(const qv_gemm_kernels *gemm, const qv_operand *left, qv_bl
 static int32_t *shared_rows(const chunk *part, int64_t row, int64_t start) {
     const qv_product_plan *plan = part->plan;
     const int64_t index = start / qv_block_depth(plan->gemm) * plan->chunk_rows + row - part->row;
-    return plan->shared_left + index * qv_left_words(plan->gemm);
+    return plan->shared_left + index * plan->gemm->left_words;
 }
 
 static void pack_shared_left(const void *job, int32_t worker, int64_t begin, int64_t end) {
@@ -81,7 +81,7 @@ static void multiply_slice(const task *t, const slice *s) {
     const int64_t tile_rows = gemm->tile_rows, tile_columns = gemm->tile_columns;
     const int64_t panels = qv_divide_up(t->columns, tile_columns);
     const int64_t panel_words = qv_right_words(gemm, s->depth);
-    const int64_t tile_words = tile_rows * qv_left_words(gemm);
+    const int64_t tile_words = tile_rows * gemm->left_words;
     int32_t *right = t->scratch + plan->right_at;
     gemm->pack_right(&s->term->right, (qv_block){t->column, t->columns, s->start, s->depth}, right);
     qv_upcoming next_right = qv_upcoming_block(&s->term->right, block_after(t, s),
@@ -125,7 +125,7 @@ static void multiply_span(const task *t, int64_t start) {
         memset(t->sums, 0, (size_t)(t->rows * plan->sums_stride) * sizeof *t->sums);
     } else if (plan->direct) {
         const qv_packed_rows left = {shared_rows(t->chunk, t->row, start), t->rows,
-                                     plan->chunk_rows * QV_LEFT_STRIDE};
+                                     plan->chunk_rows * plan->gemm->left_words};
         plan->gemm->multiply_direct(left, &term->right,
                                     (qv_block){t->column, t->columns, start, depth},
                                     (qv_sums){t->sums, plan->sums_stride, false});

@@ -33,7 +33,7 @@ static int64_t plan_shared_left(qv_product_plan *plan, const qv_product *product
     const qv_gemm_kernels *gemm = plan->gemm;
     const qv_operand *right = &product->main.right;
     const int64_t blocks = qv_divide_up(product->main.depth, qv_block_depth(gemm));
-    const int64_t row_words = qv_max(blocks, 1) * qv_left_words(gemm);
+    const int64_t row_words = qv_max(blocks, 1) * gemm->left_words;
     const int64_t affordable_rows = qv_min(spare / 2, MAX_SHARED_BYTES) / (4 * row_words);
     plan->direct = product->m <= qv_min(gemm->direct_rows, affordable_rows - 1) &&
                    right->depth_stride == 1 && !right->depth_scales;
@@ -82,12 +82,12 @@ static int64_t right_words(const qv_gemm_kernels *gemm, int64_t columns, int64_t
 static void plan_worker_scratch(qv_product_plan *plan, const qv_product *product,
                                 const qv_gemm_kernels *float_gemm, bool shared) {
     int64_t rows = plan->block_rows, columns = plan->block_columns;
-    int64_t left = shared ? 0 : plan->gemm->tile_rows * qv_left_words(plan->gemm);
+    int64_t left = shared ? 0 : plan->gemm->tile_rows * plan->gemm->left_words;
     int64_t right = plan->direct ? 0 : right_words(plan->gemm, columns, product->main.depth);
     if (product->most_outliers > 0) {
         rows = qv_round_up(rows, float_gemm->tile_rows);
         columns = qv_round_up(columns, float_gemm->tile_columns);
-        left = qv_max(left, float_gemm->tile_rows * qv_left_words(float_gemm));
+        left = qv_max(left, float_gemm->tile_rows * float_gemm->left_words);
         right = qv_max(right, right_words(float_gemm, columns, product->most_outliers));
     }
     /* An odd number of cache lines spreads a tile's rows over the cache's sets. */

@@ -17,6 +17,34 @@ QV_INLINE vi vi_dot_quads(vi sum, vi a, vi b) {
 
 #define QV_QUAD_FLIP (-0x7f7f7f80) /* 0x80 in each byte */
 
+#ifndef QV_INT8_VNNI
+
+/* AVX2's is exact only in lanes of `a` that vi_quads_may_saturate doesn't mark. */
+#define QV_QUADS_SATURATE
+
+QV_INLINE vi vi_quads_may_saturate(vi a) {
+    const __m256i pair_sums = _mm256_maddubs_epi16(_mm256_set1_epi8(1), (__m256i)a);
+    return (vi)_mm256_cmpgt_epi16(_mm256_abs_epi16(pair_sums), _mm256_set1_epi16(128)) != 0;
+}
+
+/* Into the first four lanes. Loads that broadcast leave the shuffle units free. */
+QV_INLINE vi vi_load_four_words(const int8_t *const lines[4], int64_t at) {
+    __m256i words[4];
+    QV_UNROLL
+    for (int i = 0; i < 4; i++) words[i] = _mm256_broadcastd_epi32(_mm_loadu_si32(lines[i] + at));
+    return (vi)_mm256_blend_epi32(_mm256_blend_epi32(words[0], words[1], 2),
+                                  _mm256_blend_epi32(words[2], words[3], 8), 12);
+}
+
+QV_INLINE vi vi_dot_quads(vi sum, vi a, vi b) {
+    const __m256i pairs = _mm256_maddubs_epi16((__m256i)b, (__m256i)a);
+    __m256i total = _mm256_add_epi32((__m256i)sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    __asm__("" : "+x"(total)); /* or GCC regroups the additions, and runs out of registers */
+    return (vi)total;
+}
+
+#else
+
 #if defined(QV_EMULATED) && QV_LANES == 8
 #include <simde/x86/avx512/dpbusd.h>
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
@@ -29,6 +57,8 @@ QV_INLINE vi vi_dot_quads(vi sum, vi a, vi b) {
     return (vi)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)b, (__m256i)a);
 #endif
 }
+
+#endif
 
 #endif
 

@@ -6,6 +6,13 @@
 
 enum { BLOCK_VALUES = QV_BLOCK_WORDS * WORD_VALUES };
 
+/* A product that takes two instructions needs a register between them. */
+#ifdef QV_QUADS_SATURATE
+enum { RELOADS_LEFT = true };
+#else
+enum { RELOADS_LEFT = WORD_VALUES == 2 };
+#endif
+
 #define EACH_DOT(row, column)                                                                      \
     QV_UNROLL for (int64_t column = 0; (column) < QV_DIRECT_COLUMNS; (column)++)                   \
         QV_UNROLL for (int64_t row = 0; (row) < rows; (row)++)
@@ -34,14 +41,38 @@ QV_INLINE void add_dots(direct_dots dots, int rows, const int32_t *words, const 
     QV_UNROLL
     for (int column = 0; column < QV_DIRECT_COLUMNS; column++) {
         const vi right = load_along(&group->lines[column], dtype, 0, at, depth) ^ DIRECT_FLIP;
-        if (WORD_VALUES == 2 && rows > 2) QV_RELOAD_THROUGH(words);
+        if (RELOADS_LEFT && rows > 2) QV_RELOAD_THROUGH(words);
         QV_UNROLL
         for (int64_t row = 0; row < rows; row++) {
-            const sum_vector left = (sum_vector)vi_load(words + row * QV_LEFT_STRIDE);
+            const sum_vector left = (sum_vector)vi_load(words + row * LEFT_STRIDE);
             dots[row][column] = multiply_add(dots[row][column], left, (sum_vector)right);
         }
     }
 }
+
+#ifdef QV_QUADS_SATURATE
+/* A lane for each of the group's lines. */
+static vi multiply_spills(const int32_t *row, int64_t block_stride, const direct_group *group) {
+    const int8_t *lines[QV_DIRECT_COLUMNS];
+    for (int i = 0; i < QV_DIRECT_COLUMNS; i++) lines[i] = group->lines[i].data;
+    vi sums = {0};
+    for (int64_t at = 0; at < group->depth; at += BLOCK_VALUES, row += block_stride) {
+        EACH_SPILL(spill, row) {
+            const int64_t from = at + (int64_t)(*spill & SPILL_INDEX) * WORD_VALUES;
+            vi right = {0};
+            if (__builtin_expect(from + WORD_VALUES <= group->depth, 1)) {
+                right = vi_load_four_words(lines, from);
+            } else {
+                for (int i = 0; i < QV_DIRECT_COLUMNS; i++)
+                    for (int64_t byte = from; byte < group->depth; byte++)
+                        right[i] |= (uint8_t)lines[i][byte] << 8 * (byte - from);
+            }
+            sums = multiply_add(sums, splat_word(spill) & SPILLED_CODES, right ^ DIRECT_FLIP);
+        }
+    }
+    return sums;
+}
+#endif
 
 /* One packed block's worth, from `at` to `end`. */
 QV_INLINE void add_block(direct_dots dots, int rows, const int32_t *words, direct_group *group,
@@ -57,7 +88,7 @@ QV_INLINE void add_block(direct_dots dots, int rows, const int32_t *words, direc
             QV_RELOAD_THROUGH(words);
             QV_UNROLL
             for (int64_t row = 0; row < rows; row++) {
-                const int32_t *a = words + row * QV_LEFT_STRIDE;
+                const int32_t *a = words + row * LEFT_STRIDE;
                 dots[row][column] =
                     add_crossed(dots[row][column], vi_load(a), vi_load(a + QV_LANES), b0, b1);
             }
@@ -76,19 +107,28 @@ QV_INLINE void direct_tile(qv_packed_rows left, int rows, direct_group *group, q
                            qv_sums sums) {
     sum_scalar totals[DIRECT_TILE_ROWS][QV_DIRECT_COLUMNS];
     EACH_DOT(row, column) totals[row][column] = 0;
+
+    const int32_t *words = left.words;
     for (int64_t at = 0; at < group->depth;) {
         direct_dots dots;
         EACH_DOT(row, column) dots[row][column] = (sum_vector){0};
         sum_scalar offsets[DIRECT_TILE_ROWS] = {0};
         for (int block = 0; block < RUN_BLOCKS && at < group->depth; block++, at += BLOCK_VALUES) {
-            add_block(dots, rows, left.words, group, dtype, at,
-                      qv_min(at + BLOCK_VALUES, group->depth));
+            add_block(dots, rows, words, group, dtype, at, qv_min(at + BLOCK_VALUES, group->depth));
             for (int64_t row = 0; row < rows && (DIRECT_FLIP != 0 || group->winograd); row++)
-                offsets[row] += (sum_scalar)left.words[row * QV_LEFT_STRIDE + QV_DIRECT_OFFSET];
-            left.words += left.block_stride;
+                offsets[row] += (sum_scalar)words[row * LEFT_STRIDE + QV_DIRECT_OFFSET];
+            words += left.block_stride;
         }
         EACH_DOT(row, column) totals[row][column] += sum_lanes(dots[row][column]) + offsets[row];
     }
+#ifdef QV_QUADS_SATURATE
+    /* Last, when the lines are in the cache. */
+    for (int64_t row = 0; row < rows; row++) {
+        const vi spilled =
+            multiply_spills(left.words + row * LEFT_STRIDE, left.block_stride, group);
+        for (int i = 0; i < QV_DIRECT_COLUMNS; i++) totals[row][i] += (sum_scalar)spilled[i];
+    }
+#endif
     EACH_DOT(row, column) {
         memcpy(sums.words + row * sums.stride + column * group->spacing, &totals[row][column],
                sizeof(sum_scalar));
@@ -106,7 +146,7 @@ QV_INLINE void multiply_group(qv_packed_rows left, direct_group *group, qv_dtype
         if (rows == 3 && MOST > 2) direct_tile(left, 3, group, dtype, sums);
         if (rows == 4 && MOST > 3) direct_tile(left, 4, group, dtype, sums);
         left.rows -= rows;
-        left.words += rows * QV_LEFT_STRIDE;
+        left.words += rows * LEFT_STRIDE;
         sums.words += rows * sums.stride;
     }
 }

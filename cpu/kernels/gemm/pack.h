@@ -1,5 +1,6 @@
-/* The packers, for a source that has defined WORD_VALUES, TILE_COLUMNS, RIGHT_FLIP (bits to invert
- * in the right operand's words) and these, which give zeros past `count` and `depth`:
+/* The packers, for a source that has defined WORD_VALUES, LEFT_STRIDE, TILE_COLUMNS, RIGHT_FLIP
+ * (bits to invert in the right operand's words) and these, which give zeros past `count` and
+ * `depth`:
  *
  *   load_along(operand, dtype, line, start, depth): QV_LANES words of one line
  *   load_across(operand, dtype, line, count, start, depth): one word of QV_LANES lines
@@ -25,7 +26,7 @@ QV_INLINE bool runs_along_depth(const qv_operand *operand) {
 QV_INLINE void pack_left_along(const qv_operand *left, qv_dtype dtype, qv_block block,
                                int32_t *packed) {
     for (int64_t row = 0; row < block.lines; row++) {
-        int32_t *words = packed + row * QV_LEFT_STRIDE;
+        int32_t *words = packed + row * LEFT_STRIDE;
         for (int64_t at = 0; at < block.depth; at += VECTOR_VALUES, words += QV_LANES)
             vi_store(words,
                      load_along(left, dtype, block.line + row, block.start + at, block.depth - at));
@@ -46,7 +47,7 @@ QV_INLINE void pack_left_across(const qv_operand *left, qv_dtype dtype, qv_block
             }
             vi_transpose(square);
             for (int64_t i = 0; i < qv_min(QV_LANES, block.lines - row); i++)
-                vi_store(packed + (row + i) * QV_LEFT_STRIDE + at / WORD_VALUES, square[i]);
+                vi_store(packed + (row + i) * LEFT_STRIDE + at / WORD_VALUES, square[i]);
         }
     }
 }

@@ -8,7 +8,7 @@
 #ifndef QV_CPU_KERNELS_GEMM_STRASSEN_H
 #define QV_CPU_KERNELS_GEMM_STRASSEN_H
 
-enum { PRODUCTS = 7, LEFT_SLOT = TILE_ROWS * QV_LEFT_STRIDE };
+enum { PRODUCTS = 7, LEFT_SLOT = TILE_ROWS * LEFT_STRIDE };
 
 typedef int16_t shorts __attribute__((vector_size(4 * QV_LANES)));
 
@@ -61,9 +61,9 @@ static void pack_seven_lefts(const qv_operand *left, qv_block block, int32_t *pa
         }
         for (int row = 0; row < TILE_ROWS; row++)
             for (int word = 0; word < half / WORD_VALUES; word += QV_LANES)
-                combine_left(packed + row * QV_LEFT_STRIDE + word);
+                combine_left(packed + row * LEFT_STRIDE + word);
         _Pragma("GCC unroll 1") for (int row = 0; row < PRODUCTS * TILE_ROWS; row++)
-            finish_row(packed + row * QV_LEFT_STRIDE, half);
+            finish_row(packed + row * LEFT_STRIDE, half);
         packed += 2 * QV_SPREAD * LEFT_SLOT;
     }
 }
@@ -110,6 +110,7 @@ static void multiply_seven_tiles(const int32_t *left, const int32_t *right, int6
 
 static const qv_gemm_kernels strassen = {
     .word_values = 2 * WORD_VALUES,
+    .left_words = QV_SPREAD * LEFT_STRIDE,
     .tile_rows = 2 * TILE_ROWS,
     .tile_columns = 2 * TILE_COLUMNS,
     .block_columns = 96,

@@ -36,7 +36,7 @@ QV_INLINE void add_outer_products(tile_sums tile, const int32_t *left, const int
     _Pragma("GCC unroll 2") for (int64_t word = 0; word < words; word++, right += TILE_COLUMNS) {
         EACH_TILE_VECTOR(row, vector) {
             tile[row][vector] =
-                multiply_add(tile[row][vector], splat_word(left + row * QV_LEFT_STRIDE + word),
+                multiply_add(tile[row][vector], splat_word(left + row * LEFT_STRIDE + word),
                              (sum_vector)vi_load(right + vector * QV_LANES));
         }
     }

@@ -18,12 +18,12 @@ static void multiply_tile(const int32_t *left, const int32_t *right, int64_t dep
         QV_AMX_ZERO(3);
     }
     for (int64_t word = 0; word < packed_words(depth); word += QV_AMX_SIDE) {
-        QV_AMX_LOAD(4, left + word, QV_LEFT_STRIDE);
+        QV_AMX_LOAD(4, left + word, LEFT_STRIDE);
         QV_AMX_STREAM(6, right + word * TILE_COLUMNS, TILE_COLUMNS);
         QV_AMX_MULTIPLY(0, 4, 6);
         QV_AMX_STREAM(7, right + word * TILE_COLUMNS + QV_AMX_SIDE, TILE_COLUMNS);
         QV_AMX_MULTIPLY(1, 4, 7);
-        QV_AMX_LOAD(5, left + QV_AMX_SIDE * QV_LEFT_STRIDE + word, QV_LEFT_STRIDE);
+        QV_AMX_LOAD(5, left + QV_AMX_SIDE * LEFT_STRIDE + word, LEFT_STRIDE);
         QV_AMX_MULTIPLY(2, 5, 6);
         QV_AMX_MULTIPLY(3, 5, 7);
     }

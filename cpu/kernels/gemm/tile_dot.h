@@ -6,8 +6,20 @@ static void multiply_tile(const int32_t *left, const int32_t *right, int64_t dep
     tile_sums tile;
     clear_tile(tile, sums);
     EACH_TILE_VECTOR(row, vector)
-    tile[row][vector] += splat_word(left + row * QV_LEFT_STRIDE + QV_TILE_OFFSET);
+    tile[row][vector] += splat_word(left + row * LEFT_STRIDE + QV_TILE_OFFSET);
     add_outer_products(tile, left, right, qv_divide_up(depth, WORD_VALUES));
+#ifdef QV_QUADS_SATURATE
+    QV_UNROLL
+    for (int64_t row = 0; row < TILE_ROWS; row++) {
+        EACH_SPILL(spill, left + row * LEFT_STRIDE) {
+            const int32_t *words = right + (int64_t)(*spill & SPILL_INDEX) * TILE_COLUMNS;
+            QV_UNROLL
+            for (int64_t i = 0; i < TILE_VECTORS; i++)
+                tile[row][i] = multiply_add(tile[row][i], splat_word(spill) & SPILLED_CODES,
+                                            vi_load(words + i * QV_LANES));
+        }
+    }
+#endif
     store_tile(tile, sums);
 }
 

@@ -30,8 +30,8 @@ static void multiply_tile(const int32_t *left, const int32_t *right, int64_t dep
     clear_tile(tile, sums);
     for (int64_t word = 0; word < packed_words(depth); word += 2, right += 2 * TILE_COLUMNS) {
         EACH_TILE_VECTOR(row, vector) {
-            const int32_t *upper = left + (row & ~1) * QV_LEFT_STRIDE + word;
-            const vi rows = vcombine_s32(vld1_s32(upper), vld1_s32(upper + QV_LEFT_STRIDE));
+            const int32_t *upper = left + (row & ~1) * LEFT_STRIDE + word;
+            const vi rows = vcombine_s32(vld1_s32(upper), vld1_s32(upper + LEFT_STRIDE));
             const vi columns = vi_load(right + (row & 1) * TILE_COLUMNS + vector * QV_LANES);
             tile[row][vector] = vmmlaq_s32(tile[row][vector], (int8x16_t)rows, (int8x16_t)columns);
         }

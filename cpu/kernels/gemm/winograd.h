@@ -52,14 +52,14 @@ QV_INLINE void multiply_panel(const int32_t *left, const int32_t *right, int64_t
     clear_tile(tile, sums);
     for (; left < end; left += 2, right += 2 * TILE_COLUMNS) {
         EACH_TILE_VECTOR(row, vector) {
-            const int32_t *a = left + row * QV_LEFT_STRIDE, *b = right + vector * QV_LANES;
+            const int32_t *a = left + row * LEFT_STRIDE, *b = right + vector * QV_LANES;
             tile[row][vector] = add_crossed(tile[row][vector], vi_splat(a[0]), vi_splat(a[1]),
                                             vi_load(b), vi_load(b + TILE_COLUMNS));
         }
     }
     EACH_TILE_VECTOR(row, vector) {
         tile[row][vector] +=
-            splat_word(offsets + row * QV_LEFT_STRIDE) + vi_load(right + vector * QV_LANES);
+            splat_word(offsets + row * LEFT_STRIDE) + vi_load(right + vector * QV_LANES);
     }
     store_tile(tile, sums);
 }

@@ -1,0 +1,30 @@
+/* Keeps AVX2's byte multiplication exact. `pmaddubsw` adds two products in int16, and so saturates
+ * unless two neighbouring left codes add up to at most 128 in magnitude. Few quantized activations
+ * exceed that. Where they do, packing moves the word's second and fourth code to the row's list of
+ * spills, which are multiplied on their own. A spill has its word's index in the first byte.
+ */
+#ifndef QV_CPU_KERNELS_GEMM_SPILLS_H
+#define QV_CPU_KERNELS_GEMM_SPILLS_H
+
+enum { SPILL_COUNT = QV_DIRECT_OFFSET + 1, FIRST_SPILL = QV_LEFT_STRIDE };
+enum { SPILL_INDEX = 0xff, SPILLED_CODES = ~0x00ff00ff };
+_Static_assert(QV_BLOCK_WORDS <= SPILL_INDEX + 1, "a word's index must fit a byte");
+
+#define EACH_SPILL(spill, row)                                                                     \
+    for (const int32_t *spill = (row) + FIRST_SPILL, *const last = (spill) + (row)[SPILL_COUNT];   \
+         (spill) < last; (spill)++)
+
+QV_INLINE void list_spills(int32_t *row, int64_t words) {
+    int32_t count = 0;
+    for (int32_t first = 0; first < words; first += QV_LANES) {
+        uint32_t lanes = vi_mask_bits(vi_quads_may_saturate(vi_load(row + first)));
+        for (; lanes; lanes &= lanes - 1) {
+            const int32_t index = first + __builtin_ctz(lanes);
+            row[FIRST_SPILL + count++] = (row[index] & SPILLED_CODES) | index;
+            row[index] &= ~SPILLED_CODES;
+        }
+    }
+    row[SPILL_COUNT] = count;
+}
+
+#endif
