@@ -3,8 +3,8 @@
 #include "kernels/common/sizes.h"
 #include "lab.h"
 
-#define MAX_LINES (INT64_C(1) << 24) /* times the panels of gathered outliers, still 32-bit */
-#define BLOCK_DEPTH 128
+#define MAX_LINES (INT64_C(1) << 24) /* well within the kernels' 32-bit coordinates */
+
 
 /* A model of an H100's SM, in clocks. */
 #define PRODUCTS_A_CLOCK 4096
@@ -60,8 +60,6 @@ qv_hopper_plan qv_plan_hopper_product(const qv_gpu *gpu, const qv_scaled_product
     plan.tile_m = lab("TM", plan.tile_m);
     plan.tile_n = lab("TN", plan.tile_n);
     pair_up(&plan, product->m, product->n);
-    plan.prefetch_blocks = (int)min64(ceil_div(product->k, BLOCK_DEPTH),
-                                      ((int64_t)lab("PF", 8) << 20) / (product->n * BLOCK_DEPTH));
     return plan;
 }
 
@@ -80,7 +78,7 @@ bool qv_plan_hopper_dense(const qv_gpu *gpu, const qv_gemm *gemm, qv_activation 
      * wave included, costs less than the pass that they save. */
     const int64_t tile_count = ceil_div(gemm->m, plan->tile_m) * ceil_div(gemm->n, plan->tile_n);
     const int64_t covered = round_up(tile_count, gpu->sm_count) * plan->tile_m * plan->tile_n;
-    return lab("FUSE", 1) &&
+    return 
            (double)covered * (double)gemm->k <=
                (double)(gemm->m * gemm->n) * (double)(gemm->k + DEPTH_OF_A_PASS) &&
            2 * tile_count >= gpu->sm_count;

@@ -2,14 +2,15 @@
 #include "gemm.h"
 #include "hopper_plan.h"
 #include "int8_product.h"
-#include "lab.h"
+
 #include "layer_output.h"
 #include "ops.h"
 
-/* Outlier columns that get tensor cores at the most; scratch is set aside for all of them. */
-#define MAX_GATHERED 4096
 /* Up to here, loading x straight into registers beats staging it by TMA. */
 #define DIRECT_ROWS 16
+/* Up to here, weight_only on tensor cores beats quantizing x. */
+#define WEIGHT_ONLY_ROWS 32
+#define HOPPER_WEIGHT_ONLY_ROWS 64
 
 static bool fits_small_batch(const qv_gpu *gpu, const qv_int8_layer *layer) {
     const bool has_mma = layer->dtype == QV_F16 || (layer->dtype == QV_BF16 && gpu->arch >= 80);
@@ -19,7 +20,7 @@ static bool fits_small_batch(const qv_gpu *gpu, const qv_int8_layer *layer) {
 }
 
 static qv_int8_mode faster_mode(const qv_gpu *gpu, const qv_int8_layer *layer) {
-    const int64_t tensor_core_rows = gpu->arch == 90 ? QV_HOPPER_BATCH_ROWS : 32;
+    const int64_t tensor_core_rows = gpu->arch == 90 ? HOPPER_WEIGHT_ONLY_ROWS : WEIGHT_ONLY_ROWS;
     const int64_t one_launch_rows = fits_small_batch(gpu, layer) ? tensor_core_rows : QV_FEW_ROWS;
     const bool integer_is_slow = layer->k % 4 != 0;
     return layer->m <= one_launch_rows || integer_is_slow ? QV_INT8_WEIGHT_ONLY : QV_INT8_LLM_INT8;
@@ -45,7 +46,7 @@ static qv_status rows_in_one_launch(qv_call *call, const void *job, int64_t firs
     const qv_int8_linear_args part = linear_rows(job, first, rows, output);
     if (!takes_small_batch(call, &part)) {
         QV_LAUNCH(call, qv_launch_few_rows, &part);
-    } else if (qv_cuda_gpu(call).arch == 90 && rows > lab("DIRECT", DIRECT_ROWS)) {
+    } else if (qv_cuda_gpu(call).arch == 90 && rows > DIRECT_ROWS) {
         QV_LAUNCH(call, qv_launch_hopper_weight_only, &part);
     } else {
         QV_LAUNCH(call, qv_launch_small_batch, &part);
@@ -110,14 +111,17 @@ static qv_status rows_by_integer_product(qv_call *call, const void *job, int64_t
     return qv_cuda_scaled_product(call, &part, whole->limit);
 }
 
-static void make_room_to_gather(qv_call *call, qv_scaled_product *product, int64_t limit) {
-    const int64_t fitting =
-        max64(limit - (int64_t)call->scratch_used, 0) / (2 * (product->m + product->n));
-    const int64_t wanted = min64(round_up(product->k, QV_PANEL_COLUMNS), MAX_GATHERED);
+/* Gathering a column costs about as much again as multiplying by it, so past half of them it is
+ * quicker to take all. That leaves the second half of x's panels to its codes, which it returns;
+ * or NULL, if the padding of a very thin layer doesn't fit below `limit`. */
+static int8_t *make_room_to_gather(qv_call *call, qv_scaled_product *product, int64_t limit) {
+    const int64_t columns = round_up(product->k, QV_PANEL_COLUMNS);
+    if (2 * columns * (product->m + product->n) > limit - (int64_t)call->scratch_used) return NULL;
     qv_outliers *outliers = &product->outliers;
-    outliers->capacity = min64(wanted, fitting / QV_PANEL_COLUMNS * QV_PANEL_COLUMNS);
-    outliers->gathered_x = qv_scratch(call, product->m * outliers->capacity, 2);
-    outliers->gathered_weight = qv_scratch(call, product->n * outliers->capacity, 2);
+    outliers->capacity = columns / 2 / QV_PANEL_COLUMNS * QV_PANEL_COLUMNS;
+    outliers->gathered_x = qv_scratch(call, product->m * columns, 2);
+    outliers->gathered_weight = qv_scratch(call, product->n * columns, 2);
+    return qv_element_at(outliers->gathered_x, QV_I8, product->m * columns);
 }
 
 static qv_status llm_int8(qv_call *call, const qv_int8_linear_args *args) {
@@ -130,22 +134,24 @@ static qv_status llm_int8(qv_call *call, const qv_int8_linear_args *args) {
                                 .x = args->x,
                                 .threshold = args->threshold,
                                 .pitch = qv_code_pitch(layer->k)};
-    rows.codes = qv_scratch(call, layer->m, (size_t)rows.pitch);
+    
     rows.scales = qv_scratch(call, layer->m, sizeof(float));
     integer_job job = {{.dtype = layer->dtype,
                         .m = layer->m,
                         .n = layer->n,
                         .k = layer->k,
-                        .a = {rows.codes, rows.pitch, rows.scales},
+                        .a = {NULL, rows.pitch, rows.scales},
                         .b = {layer->codes, layer->k, layer->scales}},
                        limit};
     qv_outliers *outliers = &job.product.outliers;
     QV_TRY(qv_cuda_prepare_outliers(call, &rows, outliers));
     if (outliers->x && qv_hopper_takes(&gpu, &job.product)) {
-        make_room_to_gather(
+        rows.codes = make_room_to_gather(
             call, &job.product,
             limit - qv_cuda_layer_scratch(layer->dtype, layer->m, layer->n, &args->output));
     }
+    if (!rows.codes) rows.codes = qv_scratch(call, layer->m, (size_t)rows.pitch);
+    job.product.a.codes = rows.codes;
 
     QV_LAUNCH(call, qv_launch_quantize_rows, &rows);
     if (outliers->x)

@@ -7,10 +7,11 @@ static bool needs_z_buffer(const qv_layer_output *output) {
     return output->activation == QV_ACTIVATION_SWIGLU && !output->z;
 }
 
-static int64_t buffered_rows(qv_dtype dtype, int64_t m) { return dtype == QV_F32 ? ceil_div(m, 2) : m; }
+/* Rows at a time. Saving z mustn't change that, or cuBLASLt might add in another order. */
+static int64_t gated_rows(qv_dtype dtype, int64_t m) { return dtype == QV_F32 ? ceil_div(m, 2) : m; }
 
 int64_t qv_cuda_layer_scratch(qv_dtype dtype, int64_t m, int64_t n, const qv_layer_output *output) {
-    return needs_z_buffer(output) ? buffered_rows(dtype, m) * n * dtype_bytes(dtype) : 0;
+    return needs_z_buffer(output) ? gated_rows(dtype, m) * n * dtype_bytes(dtype) : 0;
 }
 
 static qv_status convert_bias(qv_call *call, const qv_layer_plan *plan, qv_layer_output *output) {
@@ -33,15 +34,14 @@ qv_status qv_cuda_run_layer(qv_call *call, const qv_layer_plan *plan, const qv_l
 
     qv_layer_output linear = {.bias = output->bias, .bias_dtype = output->bias_dtype, .y = output->z ? output->z : output->y};
     if (!plan->activates) QV_TRY(convert_bias(call, plan, &linear));
-    int64_t step = plan->m;
-    if (needs_z_buffer(output)) {
-        step = buffered_rows(plan->dtype, plan->m);
+    const int64_t step = gated ? gated_rows(plan->dtype, plan->m) : plan->m;
+    if (needs_z_buffer(output))
         linear.y = qv_scratch(call, qv_cuda_layer_scratch(plan->dtype, plan->m, plan->n, output), 1);
-    }
     const size_t mark = call->scratch_used;
     for (int64_t first = 0; first < plan->m; first += step) {
         const int64_t rows = min64(step, plan->m - first);
         call->scratch_used = mark;
+ if (output->z) linear.y = qv_element_at(output->z, plan->dtype, first * plan->n);
         QV_TRY(plan->product(call, plan->job, first, rows, &linear));
         if (output->activation == QV_ACTIVATION_NONE) continue;
         const qv_activate_args activation = {

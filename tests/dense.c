@@ -124,6 +124,13 @@ TEST(activations_are_fused_over_many_tiles) {
         }
 }
 
+/* The smallest layer that gives each block of Hopper's fused kernel two tiles. Sanitizers get it too. */
+TEST_ON(ON_GPUS, activations_are_fused_in_a_tall_layer) {
+    const layer_size size = {33000, 200, 200};
+    CASE("f16") check_fused(size, QV_F16, QV_ACTIVATION_RELU, SAVE_MASK);
+    CASE("bf16") check_fused(size, QV_BF16, QV_ACTIVATION_GELU_APPROX, SAVE_Z);
+}
+
 TEST(any_strides_and_alignment_work) {
     static const layer_size sizes[] = {{1, 64, 48}, {7, 35, 18}, {136, 64, 48}};
     EACH_LAYER(size, dtype, ((size_list){sizes, COUNT(sizes), 2}))

@@ -29,6 +29,19 @@ TEST(many_outlier_columns_work_over_many_tiles) {
     check_outlier_counts(&(size_list){sizes, COUNT(sizes), 3}, counts, COUNT(counts));
 }
 
+/* Past half of the columns, back ends stop gathering. */
+TEST(most_columns_can_be_outliers_beside_a_row_that_is_not_finite) {
+    EACH_LAYER(size, dtype, family_sizes) {
+        const int64_t half = size->k / 2, counts[] = {half, half + 1, size->k - 3};
+        for (size_t i = 0; i < COUNT(counts); i++)
+            CASE("%d outlier columns", (int)counts[i]) {
+                const int8_layer layer = new_llm_int8_layer(*size, dtype, counts[i]);
+                if (size->m > 1) set(layer.x, layer.x->count - 1, INFINITY);
+                check_int8_layer(&layer, SAVE_NOTHING);
+            }
+    }
+}
+
 TEST(the_threshold_can_be_off_or_anything) {
     static const float thresholds[] = {0, 1e-30f, 2.5f, 1e30f};
     EACH_LAYER(size, dtype, family_sizes) {

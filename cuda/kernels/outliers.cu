@@ -1,11 +1,14 @@
 // From a bit a column to a list of outlier columns and their gathered values.
-#include "kernels/common/dtype.cuh"
-#include "kernels/common/launch.cuh"
+#include "kernels/common/epilogue.cuh"
+#include "kernels/common/int8_codes.cuh"
+#include "kernels/common/map_packs.cuh"
+#include "kernels/common/reduce.cuh"
+#include "kernels/common/widen.cuh"
 #include "kernels/int8.h"
 
 namespace {
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 256, BLOCKS_AN_SM = 4;
 constexpr int WINDOW = THREADS * 64; // columns listed at a time
 constexpr int DEPTH = 4;
 
@@ -46,6 +49,84 @@ __device__ int list_window(const qv_row_quantization &rows, int64_t start, uint1
     return count;
 }
 
+// Where a row of x or the weight has its `place`th gathered column.
+template <class T>
+__device__ T *gathered(const Gather &job, int64_t row, int64_t place) {
+    const int64_t m = job.rows.rows, panel = place / QV_PANEL_COLUMNS;
+    void *matrix = row < m ? job.outliers.gathered_x : job.outliers.gathered_weight;
+    const int64_t line = row < m ? panel * m + row : panel * job.n + row - m;
+    return static_cast<T *>(matrix) + line * QV_PANEL_COLUMNS + place % QV_PANEL_COLUMNS;
+}
+
+__device__ int count_outliers(const qv_row_quantization &rows) {
+    int count = 0;
+    for (int64_t word = threadIdx.x; word * 32 < rows.columns; word += THREADS)
+        count += __popc(rows.outlier_bits[word]);
+    return reduce_block(count, Sum{});
+}
+
+// Calls store(column, load(column)) for each pack of a row, a warp taking the row.
+template <class Load, class Store>
+__device__ void map_row(int columns, Load load, Store store) {
+    constexpr int STRIDE = WARP * PACK;
+    for (int first = threadIdx.x % WARP * PACK; first < columns; first += STRIDE * DEPTH) {
+        decltype(load(0)) loaded[DEPTH] = {};
+#pragma unroll
+        for (int d = 0; d < DEPTH; d++) {
+            if (first + d * STRIDE < columns) loaded[d] = load(first + d * STRIDE);
+        }
+#pragma unroll
+        for (int d = 0; d < DEPTH; d++) {
+            if (first + d * STRIDE < columns) store(first + d * STRIDE, loaded[d]);
+        }
+    }
+}
+
+// The codes are computed again, because this overwrites them.
+template <class T>
+__device__ void take_whole_x_row(const Gather &job, int64_t row) {
+    const T *x = static_cast<const T *>(job.rows.x) + row * job.rows.columns;
+    const float per_unit = codes_per_unit(job.rows.scales[row]);
+    const float step = code_step(job.rows.scales[row]);
+    map_row(
+        int(job.rows.columns),
+        [&](int column) { return load_pack<T, PACK>(x + column, PACK, is_aligned(x, 16)); },
+        [&](int column, const Pack<T, PACK> &pack) {
+            const uint32_t outliers = job.rows.outlier_bits[column / 32] >> column % 32;
+            Pack<float, PACK> values = to_floats(pack);
+#pragma unroll
+            for (int i = 0; i < PACK; i++) {
+                if (!(outliers >> i & 1))
+                    values.values[i] = float_code(values.values[i], per_unit) * step;
+            }
+            store_pack(gathered<T>(job, row, column), from_floats<T>(values));
+        });
+}
+
+template <class T>
+__device__ void take_whole_weight_row(const Gather &job, int64_t row) {
+    const int8_t *codes = job.weight_codes + (row - job.rows.rows) * job.rows.columns;
+    map_row(
+        int(job.rows.columns),
+        [&](int column) { return *reinterpret_cast<const uint2 *>(codes + column); },
+        [&](int column, uint2 words) {
+            const WidenedCodes low = widen_codes<T>(words.x), high = widen_codes<T>(words.y);
+            *reinterpret_cast<uint4 *>(gathered<T>(job, row, column)) = {low.low, low.high, high.low, high.high};
+        });
+}
+
+template <class T>
+__device__ void take_all_columns(const Gather &job) {
+    const int64_t m = job.rows.rows;
+    for (int64_t row = grid_thread() / WARP; row < m + job.n; row += grid_threads() / WARP) {
+        if (row < m) {
+            take_whole_x_row<T>(job, row);
+        } else {
+            take_whole_weight_row<T>(job, row);
+        }
+    }
+}
+
 // Takes this block's rows through `width` places from `listed` on: `count` columns, then padding.
 template <class T>
 __device__ void gather_window(const Gather &job, int64_t start, const uint16_t *list, int count,
@@ -59,7 +140,7 @@ __device__ void gather_window(const Gather &job, int64_t start, const uint16_t *
 #pragma unroll
         for (int d = 0; d < DEPTH; d++) {
             const unsigned item = first + d * THREADS, place = item % width;
-            if (item >= items || place >= count || listed + place >= job.outliers.capacity) continue;
+            if (item >= items || place >= count || !job.outliers.gathered_x) continue;
             const int64_t row = top + item / width, column = start + list[place];
             if (row < m) {
                 value[d] = static_cast<const T *>(job.rows.x)[row * k + column];
@@ -75,23 +156,26 @@ __device__ void gather_window(const Gather &job, int64_t start, const uint16_t *
             if (row < m && place < count && job.rows.codes) {
                 job.rows.codes[row * job.rows.pitch + start + list[place]] = 0;
             }
-            if (at >= job.outliers.capacity) continue;
-            const int64_t panel = at / QV_PANEL_COLUMNS;
-            T *matrix = static_cast<T *>(row < m ? job.outliers.gathered_x : job.outliers.gathered_weight);
-            const int64_t line = row < m ? panel * m + row : panel * job.n + row - m;
-            matrix[line * QV_PANEL_COLUMNS + at % QV_PANEL_COLUMNS] =
-                row < m ? value[d] : from_float<T>(float(code[d]));
+            if (!job.outliers.gathered_x) continue;
+ *gathered<T>(job, row, at) = row < m ? value[d] : from_float<T>(float(code[d]));
         }
     }
 }
 
 // Every block makes the list for itself: that is quicker than another launch.
 template <class T>
-__global__ void __launch_bounds__(THREADS) gather_outliers(const __grid_constant__ Gather job) {
+__global__ void __launch_bounds__(THREADS, BLOCKS_AN_SM) gather_outliers(const __grid_constant__ Gather job) {
     extern __shared__ uint16_t list[];
     const int64_t k = job.rows.columns;
     let_next_kernel_start();
     wait_for_previous_kernel();
+    if (job.outliers.gathered_x) {
+        const int count = count_outliers(job.rows);
+        if (count > job.outliers.capacity) {
+            if (grid_thread() == 0) *job.outliers.count = count;
+            return take_all_columns<T>(job);
+        }
+    }
     int64_t listed = 0;
     for (int64_t start = 0; start < k; start += WINDOW) {
         const int count = list_window(job.rows, start, list);
@@ -115,15 +199,15 @@ __global__ void __launch_bounds__(THREADS) gather_outliers(const __grid_constant
 QV_LAUNCHER qv_launch_gather_outliers(const qv_gpu *gpu, const qv_row_quantization *rows,
                                       const qv_outliers *outliers, uint8_t *flags,
                                       const int8_t *weight_codes, int64_t n) {
-    if (outliers->capacity == 0) n = 0;
+    if (!outliers->gathered_x) n = 0;
     const int64_t lines = rows->codes ? max64(rows->rows + n, 1) : 1;
     // At the least, one round of loads when there are few outliers; at the most, 32-bit item numbers.
     const int64_t block_rows =
-        min64(max64(ceil_div(lines, 4 * gpu->sm_count), THREADS / QV_PANEL_STEP), 1 << 16);
+        min64(max64(ceil_div(lines, BLOCKS_AN_SM * gpu->sm_count), THREADS / QV_PANEL_STEP), 1 << 16);
     const Gather job{*rows, *outliers, flags, weight_codes, n, int(block_rows)};
     const Launch shape{dim3(ceil_div(lines, block_rows)), THREADS,
                        size_t(min64(rows->columns, WINDOW)) * sizeof(uint16_t), true};
-    // Without a capacity nothing is read from x, so any dtype will do.
+    // Without gathered matrices nothing is read from x, so any dtype will do.
     return with_16_bit_type(rows->dtype, [&](auto type) {
         return launch(gpu, shape, gather_outliers<decltype(type)>, job);
     });

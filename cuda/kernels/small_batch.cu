@@ -158,7 +158,7 @@ cudaError_t launch_tiles(const qv_gpu *gpu, const qv_int8_linear_args &args) {
     warps = lab("WARPS", warps);
     const int64_t prefetch_bytes =
         min64(layer.k, (int64_t(lab("PF", 8)) << 20) / layer.n / 128 * 128);
-    return launch(gpu, {dim3(blocks), warps * WARP, warps * WARP_BYTES, lab("PDL", 1) != 0},
+    return launch(gpu, {dim3(blocks), warps * WARP, warps * WARP_BYTES, true},
                   small_batch<T, X_TILES, WEIGHT_TILES, STEPS>, args, int(prefetch_bytes));
 }
 
@@ -168,12 +168,10 @@ QV_LAUNCHER qv_launch_small_batch(const qv_gpu *gpu, const qv_int8_linear_args *
     return with_16_bit_type(args->layer.dtype, [&](auto type) {
         using T = decltype(type);
         const int64_t m = args->layer.m;
-        if (m <= 8 && lab("V", 0) == 1) return launch_tiles<T, 1, 2, 4>(gpu, *args);
-        if (m <= 8 && lab("V", 0) == 2) return launch_tiles<T, 1, 1, 8>(gpu, *args);
-        if (m <= 8) return launch_tiles<T, 1, 1, 4>(gpu, *args);
-        if (m <= 16 && lab("V", 0) == 1) return launch_tiles<T, 2, 2, 2>(gpu, *args);
-        if (m <= 16) return launch_tiles<T, 2, 2, 4>(gpu, *args);
-        if (m <= 32) return launch_tiles<T, 4, 2, 4>(gpu, *args);
+        if (m <= 8) return launch_tiles<T, 1, 1, 8>(gpu, *args);
+ if (m <= 16 && lab("V", 0) == 1) return launch_tiles<T, 2, 1, 4>(gpu, *args);
+ if (m <= 16) return launch_tiles<T, 2, 2, 2>(gpu, *args);
+ if (m <= 32) return launch_tiles<T, 4, 2, 4>(gpu, *args);
         return launch_tiles<T, 8, 2, 2>(gpu, *args);
     });
 }

@@ -78,16 +78,15 @@ matrix int8_input_gradient(const array *grad_z, const array *codes, const array 
     return times_transpose(dequantized(q.codes, q.scales), transpose(to_matrix(codes)));
 }
 
-static matrix columns_through_int8(const array *x, float threshold) {
-    const quantized q = quantize_columns(x, threshold);
+static matrix columns_through_int8(const array *x) {
+    const quantized q = quantize_columns(x, 0);
     return dequantized(transposed(q.codes), q.scales);
 }
 
 matrix int8_weight_gradient(const array *grad_z, const array *x, const qv_int8_options *options) {
     const matrix exact = times_transpose(transpose(to_matrix(grad_z)), transpose(to_matrix(x)));
     if (options->backward == QV_INT8_BACKWARD_FLOAT) return exact;
-    const matrix gradient = times_transpose(columns_through_int8(grad_z, 0),
-                                            columns_through_int8(x, options->threshold));
+    const matrix gradient = times_transpose(columns_through_int8(grad_z), columns_through_int8(x));
     const array *outliers = quantize_rows(x, options->threshold).outliers;
     for (int64_t i = 0; i < exact.rows * exact.columns; i++)
         if (get(outliers, i % exact.columns) != 0) gradient.at[i] = exact.at[i];

@@ -32,8 +32,14 @@ __device__ __forceinline__ float codes_per_unit(float scale) {
 
 // Adding 1.5 x 2^23 rounds half to even and leaves the code in the low byte, faster than a
 // conversion does.
+constexpr float ROUNDER = 12582912.0f;
+
 __device__ __forceinline__ uint32_t code_in_low_byte(float value, float per_unit) {
-    return __float_as_uint(__fadd_rn(__fmul_rn(value, per_unit), 12582912.0f));
+    return __float_as_uint(__fadd_rn(__fmul_rn(value, per_unit), ROUNDER));
+}
+
+__device__ __forceinline__ float float_code(float value, float per_unit) {
+    return __fsub_rn(__uint_as_float(code_in_low_byte(value, per_unit)), ROUNDER);
 }
 
 __device__ __forceinline__ uint32_t four_codes(const float *values, float per_unit) {

@@ -24,9 +24,10 @@ struct Job {
     qv_layer_output forward;
     qv_activation_gradient backward;
     float *slab_sums;
+ int lab_skip;
 };
 
-template <class T, bool BACKWARD>
+template <class T, bool BACKWARD, int BATCH>
 struct Block {
     using Loop = MainLoop<TILE_M, TILE_N, STAGES, BACKWARD>;
     static constexpr int CONSUMER_WARPS = Loop::CONSUMER_WARPS;
@@ -91,48 +92,75 @@ struct Block {
     template <qv_activation A>
     DEVICE void finish_forward(const Strip &strip) const {
         const qv_layer_output &output = job.forward;
-#pragma unroll 2
-        for (int r = 0; r < strip.rows; r++) {
-            const int64_t index = strip.index + int64_t(r) * job.n;
-            const Pack<T, PACK> z = staged(strip.first_row + r, threadIdx.x % WARP);
-            if (output.z) store_pack(static_cast<T *>(output.z) + index, z);
-            store_pack(static_cast<T *>(output.y) + index,
-                       from_floats<T>(activate(A, to_floats(z))));
-            if (A == QV_ACTIVATION_RELU && output.mask)
-                output.mask[index / PACK] = positive_bits(to_floats(z));
+#pragma unroll 1
+        for (int first = 0; first < strip.rows; first += BATCH) {
+            Pack<T, PACK> z[BATCH], y[BATCH];
+#pragma unroll
+            for (int d = 0; d < BATCH; d++)
+                z[d] = staged(min(strip.first_row + first + d, TILE_M - 1), threadIdx.x % WARP);
+#pragma unroll
+            for (int d = 0; d < BATCH; d++) y[d] = from_floats<T>(activate(A, to_floats(z[d])));
+#pragma unroll
+            for (int d = 0; d < BATCH; d++) {
+                const int64_t index = strip.index + int64_t(first + d) * job.n;
+                if (first + d >= strip.rows) continue;
+                if (output.z) store_pack(static_cast<T *>(output.z) + index, z[d]);
+                store_pack(static_cast<T *>(output.y) + index, y[d]);
+                if (A == QV_ACTIVATION_RELU && output.mask)
+                    output.mask[index / PACK] = positive_bits(to_floats(z[d]));
+            }
         }
     }
 
+    // What a finisher lane saved of a batch of rows: their z, or their mask bytes.
+    struct Saved {
+        Pack<T, PACK> z[BATCH];
+        uint32_t masks[BATCH];
+    };
+
+    template <qv_activation A>
+    DEVICE Saved load_saved(const Strip &strip, int first) const {
+        const qv_activation_gradient &output = job.backward;
+        Saved saved = {};
+#pragma unroll
+        for (int d = 0; d < BATCH; d++) {
+            const int64_t index = strip.index + int64_t(first + d) * job.n;
+            if (first + d >= strip.rows) continue;
+            if (A == QV_ACTIVATION_RELU && output.mask) {
+                saved.masks[d] = output.mask[index / PACK];
+            } else {
+                saved.z[d] = load_pack<T, PACK>(static_cast<const T *>(output.z) + index);
+            }
+        }
+        return saved;
+    }
+
+    // A wait for one load is a wait for all, so each batch is fetched whole, a batch ahead.
     template <qv_activation A>
     DEVICE void finish_backward(const Strip &strip, Pack<float, PACK> &sums) const {
-        constexpr int DEPTH = 4;
         const qv_activation_gradient &output = job.backward;
-        const auto load_saved = [&](int r) {
-            const int64_t index = strip.index + int64_t(r) * job.n;
-            if (r >= strip.rows) return Pack<T, PACK>{};
-            if (A == QV_ACTIVATION_RELU && output.mask)
-                return from_floats<T>(from_positive_bits(output.mask[index / PACK]));
-            return load_pack<T, PACK>(static_cast<const T *>(output.z) + index);
-        };
-        Pack<T, PACK> saved[DEPTH];
-#pragma unroll
-        for (int d = 0; d < DEPTH; d++) saved[d] = load_saved(d);
+        Saved next = load_saved<A>(strip, 0);
 #pragma unroll 1
-        for (int first = 0; first < strip.rows; first += DEPTH) {
+        for (int first = 0; first < strip.rows; first += BATCH) {
+            const Saved saved = next;
+            next = load_saved<A>(strip, first + BATCH);
+            Pack<T, PACK> grads[BATCH];
 #pragma unroll
-            for (int d = 0; d < DEPTH; d++) {
-                const int r = first + d;
-                const Pack<float, PACK> z = to_floats(saved[d]);
-                saved[d] = load_saved(r + DEPTH);
-                const Pack<T, PACK> grad_y =
-                    staged(strip.first_row + min(r, strip.rows - 1), threadIdx.x % WARP);
-                const Pack<T, PACK> grad_z =
-                    from_floats<T>(activate_backward(A, to_floats(grad_y), z));
-                if (r >= strip.rows) continue;
-                store_pack(static_cast<T *>(output.grad_z) + strip.index + int64_t(r) * job.n,
-                           grad_z);
+            for (int d = 0; d < BATCH; d++)
+                grads[d] = staged(min(strip.first_row + first + d, TILE_M - 1), threadIdx.x % WARP);
 #pragma unroll
-                for (int i = 0; i < PACK; i++) sums.values[i] += to_float(grad_z.values[i]);
+            for (int d = 0; d < BATCH; d++) {
+                const Pack<float, PACK> z = A == QV_ACTIVATION_RELU && output.mask
+                                                ? from_positive_bits(saved.masks[d])
+                                                : to_floats(saved.z[d]);
+                grads[d] = from_floats<T>(activate_backward(A, to_floats(grads[d]), z));
+            }
+#pragma unroll
+            for (int d = 0; d < BATCH; d++) {
+                if (first + d >= strip.rows) continue;
+                store_pack(static_cast<T *>(output.grad_z) + strip.index + int64_t(first + d) * job.n, grads[d]);
+#pragma unroll
+                for (int i = 0; i < PACK; i++) sums.values[i] += to_float(grads[d].values[i]);
             }
         }
     }
@@ -163,10 +191,10 @@ struct Block {
 
     DEVICE void finish(int finisher) const {
         job.schedule.for_each_tile([&](Tile tile, uint32_t parity) {
-            const Strip strip = strip_of(tile, finisher);
+            Strip strip = strip_of(tile, finisher); if (job.lab_skip == 1) strip.rows = 0;
             Pack<float, PACK> sums = {};
             if constexpr (BACKWARD) {
-                prefetch_saved(tile);
+                if (job.lab_skip == 0) prefetch_saved(tile);
             } else {
                 shared.columns.fetch(threadIdx.x % GROUP_THREADS, FINISHER_THREADS, nullptr,
                                      job.forward, tile.left, job.n, parity);
@@ -214,15 +242,16 @@ cudaError_t launch_dense(const qv_gpu *gpu, const qv_gemm &gemm, const qv_hopper
                          float *slab_sums) {
     Job job{{},          {},          Schedule(plan, gemm.m, gemm.n),
             int(gemm.m), int(gemm.n), int(gemm.k),
-            forward,     backward,    slab_sums};
-    QV_RETURN_ON_ERROR(
+            forward,     backward, slab_sums, lab("SKIP", 0)};
+ QV_RETURN_ON_ERROR(
         map_matrix(&job.a, gemm.a, gemm.m, 2 * gemm.k, 2 * gemm.a_pitch, TILE_M / plan.cluster_n));
     QV_RETURN_ON_ERROR(
         BACKWARD ? map_matrix(&job.b, gemm.b, gemm.k, 2 * gemm.n, 2 * gemm.b_pitch, BOX_SIDE)
                  : map_matrix(&job.b, gemm.b, gemm.n, 2 * gemm.k, 2 * gemm.b_pitch,
                               TILE_N / plan.cluster_m));
     return with_16_bit_type(gemm.dtype, [&](auto type) {
-        return launch_blocks<Block<decltype(type), BACKWARD>>(gpu, job);
+        if constexpr (std::is_same_v<decltype(type), bf16>) if (lab("V", 0) == 1) return launch_blocks<Block<bf16, BACKWARD, 8>>(gpu, job);
+ return launch_blocks<Block<decltype(type), BACKWARD, 4>>(gpu, job);
     });
 }
 

@@ -10,12 +10,12 @@
 namespace {
 
 static_assert(QV_PANEL_COLUMNS * 2 == ROW_BYTES && QV_PANEL_STEP * 2 == MMA_BYTES);
+constexpr int PANEL_STEPS = QV_PANEL_COLUMNS / QV_PANEL_STEP;
 
 struct Job {
     CUtensorMap a, b, gathered_x, gathered_weight, y;
     qv_scaled_product product;
     Schedule schedule;
-    int prefetch_blocks;
 };
 
 template <class T, int TILE_M, int TILE_N, int STAGES>
@@ -42,29 +42,28 @@ struct Block {
     DEVICE Block(const Job &job, Shared &shared)
         : job(job), shared(shared), loop(shared.ring, shared.barriers, job.schedule) {}
 
-    DEVICE int depth_blocks() const { return int(ceil_div(job.product.k, ROW_BYTES)); }
+    // The stages of the integer product, and the 16-bit instructions after it.
+    struct Work {
+        int integer_stages, float_steps;
+    };
 
-    DEVICE int outlier_count() const {
-        return job.product.outliers.x ? int(*job.product.outliers.count) : 0;
-    }
-
-    DEVICE int gathered(int outliers) const {
-        return min(outliers, int(job.product.outliers.capacity));
+    DEVICE Work work() const {
+        const qv_outliers &outliers = job.product.outliers;
+        const int k = int(job.product.k);
+        const int count = outliers.x ? int(*outliers.count) : 0;
+        if (count > outliers.capacity) return {0, k / QV_PANEL_STEP};
+        return {(k + ROW_BYTES - 1) / ROW_BYTES, (count + QV_PANEL_STEP - 1) / QV_PANEL_STEP};
     }
 
     DEVICE void fetch_operands() {
-        const int share = job.schedule.rank_m() * (TILE_N / job.schedule.cluster_m);
-        const Tile first = job.schedule.tile_of(job.schedule.first_patch());
         prefetch_tensor_map(job.a);
-        for (int i = 0; i < job.prefetch_blocks; i++)
-            tma_prefetch(job.b, i * ROW_BYTES, first.left + share);
+        prefetch_tensor_map(job.b);
         wait_for_previous_kernel();
-        const int outliers = outlier_count();
+        const Work todo = work();
         job.schedule.for_each_tile([&](Tile tile, uint32_t) {
-            loop.fill(job.a, tile.top, 0, job.b, tile.left, 0, ROW_BYTES, depth_blocks());
+            loop.fill(job.a, tile.top, 0, job.b, tile.left, 0, ROW_BYTES, todo.integer_stages);
             loop.fill(job.gathered_x, tile.top, int(job.product.m), job.gathered_weight, tile.left,
-                      int(job.product.n), 0,
-                      (gathered(outliers) + QV_PANEL_COLUMNS - 1) / QV_PANEL_COLUMNS);
+                      int(job.product.n), 0, (todo.float_steps + PANEL_STEPS - 1) / PANEL_STEPS);
         });
     }
 
@@ -77,44 +76,22 @@ struct Block {
         });
     }
 
-    // Outlier columns beyond what the scratch could gather, straight from x and the weight: slow.
-    DEVICE void add_ungathered(Sums &sums, const int64_t (&rows)[2], int left, int first,
-                               int count) const {
-        const qv_scaled_product &product = job.product;
-#pragma unroll 1
-        for (int place = first; place < count; place++) {
-            const int64_t column = product.outliers.columns[place];
-            const T *x = static_cast<const T *>(product.outliers.x) + column;
-            const float inputs[2] = {to_float(x[rows[0] * product.k]),
-                                     to_float(x[rows[1] * product.k])};
-            int feature = left + threadIdx.x % 4 * 2;
-            asm volatile("" : "+r"(feature)); // or all the addresses are hoisted, and spill
-#pragma unroll
-            for (int i = 0; i < TILE_N / 4; i++) {
-                const int at = min(feature + i / 2 * 8 + i % 2, int(product.n) - 1);
-                const float code = product.b.codes[int64_t(at) * int(product.b.pitch) + column];
-#pragma unroll
-                for (int h = 0; h < 2; h++) sums[i / 2 * 4 + 2 * h + i % 2] += inputs[h] * code;
-            }
-        }
-    }
-
     DEVICE void compute(int warp) {
         const qv_scaled_product &product = job.product;
         const int lane = threadIdx.x % WARP, group = warp / 4;
         TileWriter<T, TILE_N> writer(shared.slots[warp], job.y, product.output, int(product.m),
                                      int(product.n));
         wait_for_previous_kernel();
-        const int outliers = __shfl_sync(ALL_LANES, outlier_count(), 0);
-        const int steps = (gathered(outliers) + QV_PANEL_STEP - 1) / QV_PANEL_STEP;
-        constexpr int PANEL_STEPS = QV_PANEL_COLUMNS / QV_PANEL_STEP;
+        const Work todo = work();
+ const int stages = __shfl_sync(ALL_LANES, todo.integer_stages, 0);
+ const int steps = __shfl_sync(ALL_LANES, todo.float_steps, 0);
         job.schedule.for_each_tile([&](Tile tile, uint32_t parity) {
             const int top = tile.top + warp * SLOT_ROWS;
             const int64_t rows[2] = {min64(top + lane / 4, product.m - 1),
                                      min64(top + lane / 4 + 8, product.m - 1)};
             const float scales[2] = {product.a.scales[rows[0]], product.a.scales[rows[1]]};
             int32_t exact[TILE_N / 2] = {};
-            loop.template multiply<int8_t>(exact, group, depth_blocks());
+            loop.template multiply<int8_t>(exact, group, stages);
             Sums sums;
             const float row_steps[2] = {code_step(scales[0]), code_step(scales[1])};
 #pragma unroll
@@ -123,7 +100,7 @@ struct Block {
             loop.template multiply<T>(sums, group, steps / PANEL_STEPS);
             if (steps % PANEL_STEPS)
                 loop.template multiply_partly<T>(sums, group, steps % PANEL_STEPS);
-            add_ungathered(sums, rows, tile.left, gathered(outliers), outliers);
+            
 
             shared.columns.begin_reading(parity);
             writer.write(top, tile.left, [&](int j, int h) {
@@ -160,7 +137,8 @@ cudaError_t map_operands(Job &job, const qv_hopper_plan &plan) {
         map_matrix(&job.a, product.a.codes, product.m, product.k, product.a.pitch, a_rows));
     QV_RETURN_ON_ERROR(
         map_matrix(&job.b, product.b.codes, product.n, product.k, product.b.pitch, b_rows));
-    if (const int64_t panels = product.outliers.capacity / QV_PANEL_COLUMNS) {
+    if (product.outliers.x) {
+ const int64_t panels = ceil_div(product.k, QV_PANEL_COLUMNS);
         QV_RETURN_ON_ERROR(map_matrix(&job.gathered_x, product.outliers.gathered_x,
                                       panels * product.m, ROW_BYTES, ROW_BYTES, a_rows));
         QV_RETURN_ON_ERROR(map_matrix(&job.gathered_weight, product.outliers.gathered_weight,
@@ -180,8 +158,7 @@ QV_LAUNCHER qv_launch_hopper_product(const qv_gpu *gpu, const qv_scaled_product 
             {},
             {},
             *product,
-            Schedule(*plan, product->m, product->n),
-            plan->prefetch_blocks};
+            Schedule(*plan, product->m, product->n)};
     QV_RETURN_ON_ERROR(map_operands(job, *plan));
     return with_16_bit_type(product->dtype, [&](auto type) {
         using T = decltype(type);

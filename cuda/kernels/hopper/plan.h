@@ -5,7 +5,7 @@
 typedef struct qv_hopper_plan {
     int tile_m, tile_n;
     int cluster_m, cluster_n;
-    int prefetch_blocks; /* of the weight, fetched into L2 while earlier kernels still run */
+    
 } qv_hopper_plan;
 
 /* The float layer has one tile shape. */
