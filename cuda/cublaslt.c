@@ -53,14 +53,16 @@ static void *find_library(void) {
 static qv_status load(qv_call *call) {
     void *library = find_library();
     if (!library) {
-        return qv_call_fail(call, QV_ERROR_UNAVAILABLE,
-                            "cuBLASLt (libcublasLt.so.13 or .12) wasn't found: install the CUDA toolkit or "
-                            "the nvidia-cublas package, or add its folder to LD_LIBRARY_PATH");
+        return qv_call_fail(
+            call, QV_ERROR_UNAVAILABLE,
+            "cuBLASLt (libcublasLt.so.13 or .12) wasn't found: install the CUDA toolkit or "
+            "the nvidia-cublas package, or add its folder to LD_LIBRARY_PATH");
     }
     for (size_t i = 0; i < COUNT(symbols); i++) {
         void *function = dlsym(library, symbols[i].name);
         if (!function) {
-            return qv_call_fail(call, QV_ERROR_UNAVAILABLE, "this cuBLASLt lacks %s", symbols[i].name);
+            return qv_call_fail(call, QV_ERROR_UNAVAILABLE, "this cuBLASLt lacks %s",
+                                symbols[i].name);
         }
         memcpy((char *)&functions + symbols[i].offset, (const void *)&function, sizeof function);
     }

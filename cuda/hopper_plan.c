@@ -5,7 +5,6 @@
 
 #define MAX_LINES (INT64_C(1) << 24) /* well within the kernels' 32-bit coordinates */
 
-
 /* A model of an H100's SM, in clocks. */
 #define PRODUCTS_A_CLOCK 4096
 #define LOADED_BYTES_A_CLOCK 48
@@ -43,8 +42,6 @@ static int64_t clocks_with(const qv_gpu *gpu, const qv_scaled_product *product, 
 static void pair_up(qv_hopper_plan *plan, int64_t m, int64_t n) {
     plan->cluster_m = ceil_div(m, plan->tile_m) % 2 == 0 ? 2 : 1;
     plan->cluster_n = plan->cluster_m == 1 && ceil_div(n, plan->tile_n) % 2 == 0 ? 2 : 1;
-    plan->cluster_m = lab("CM", plan->cluster_m);
-    plan->cluster_n = lab("CN", plan->cluster_n);
 }
 
 qv_hopper_plan qv_plan_hopper_product(const qv_gpu *gpu, const qv_scaled_product *product) {
@@ -57,8 +54,7 @@ qv_hopper_plan qv_plan_hopper_product(const qv_gpu *gpu, const qv_scaled_product
         plan.tile_m = tiles[i].m;
         plan.tile_n = tiles[i].n;
     }
-    plan.tile_m = lab("TM", plan.tile_m);
-    plan.tile_n = lab("TN", plan.tile_n);
+
     pair_up(&plan, product->m, product->n);
     return plan;
 }
@@ -74,12 +70,12 @@ bool qv_plan_hopper_dense(const qv_gpu *gpu, const qv_gemm *gemm, qv_activation 
     }
     *plan = (qv_hopper_plan){.tile_m = QV_DENSE_TILE_M, .tile_n = QV_DENSE_TILE_N};
     pair_up(plan, gemm->m, gemm->n);
+    plan->own_rows = lab(gemm->b_transposed ? "F" : "B", gemm->k < 2048 ? 8 : 0);
     /* cuBLASLt has tiles for every shape. Ours pay while the part of them that lies empty, last
      * wave included, costs less than the pass that they save. */
     const int64_t tile_count = ceil_div(gemm->m, plan->tile_m) * ceil_div(gemm->n, plan->tile_n);
     const int64_t covered = round_up(tile_count, gpu->sm_count) * plan->tile_m * plan->tile_n;
-    return 
-           (double)covered * (double)gemm->k <=
+    return (double)covered * (double)gemm->k <=
                (double)(gemm->m * gemm->n) * (double)(gemm->k + DEPTH_OF_A_PASS) &&
            2 * tile_count >= gpu->sm_count;
 }

@@ -111,14 +111,14 @@ static qv_status rows_by_integer_product(qv_call *call, const void *job, int64_t
     return qv_cuda_scaled_product(call, &part, whole->limit);
 }
 
-/* Gathering a column costs about as much again as multiplying by it, so past half of them it is
+/* Gathering a column costs about twice as much as multiplying by it, so past a third of them it is
  * quicker to take all. That leaves the second half of x's panels to its codes, which it returns;
  * or NULL, if the padding of a very thin layer doesn't fit below `limit`. */
 static int8_t *make_room_to_gather(qv_call *call, qv_scaled_product *product, int64_t limit) {
     const int64_t columns = round_up(product->k, QV_PANEL_COLUMNS);
     if (2 * columns * (product->m + product->n) > limit - (int64_t)call->scratch_used) return NULL;
     qv_outliers *outliers = &product->outliers;
-    outliers->capacity = columns / 2 / QV_PANEL_COLUMNS * QV_PANEL_COLUMNS;
+    outliers->capacity = columns / 3 / QV_PANEL_COLUMNS * QV_PANEL_COLUMNS;
     outliers->gathered_x = qv_scratch(call, product->m * columns, 2);
     outliers->gathered_weight = qv_scratch(call, product->n * columns, 2);
     return qv_element_at(outliers->gathered_x, QV_I8, product->m * columns);
@@ -134,7 +134,7 @@ static qv_status llm_int8(qv_call *call, const qv_int8_linear_args *args) {
                                 .x = args->x,
                                 .threshold = args->threshold,
                                 .pitch = qv_code_pitch(layer->k)};
-    
+
     rows.scales = qv_scratch(call, layer->m, sizeof(float));
     integer_job job = {{.dtype = layer->dtype,
                         .m = layer->m,

@@ -3,8 +3,14 @@
 #include "ops.h"
 
 qv_status qv_cuda_int8_quantize_rows(qv_call *call, const qv_int8_quantize_args *args) {
-    qv_row_quantization rows = {.dtype = args->dtype, .rows = args->rows, .columns = args->columns, .x = args->x,
-                                .threshold = args->threshold, .codes = args->codes, .pitch = args->columns, .scales = args->scales};
+    qv_row_quantization rows = {.dtype = args->dtype,
+                                .rows = args->rows,
+                                .columns = args->columns,
+                                .x = args->x,
+                                .threshold = args->threshold,
+                                .codes = args->codes,
+                                .pitch = args->columns,
+                                .scales = args->scales};
     qv_outliers outliers;
     QV_TRY(qv_cuda_prepare_outliers(call, &rows, &outliers));
     QV_LAUNCH(call, qv_launch_quantize_rows, &rows);
@@ -28,14 +34,22 @@ qv_status qv_cuda_int8_dequantize_rows(qv_call *call, const qv_int8_dequantize_r
 }
 
 qv_status qv_cuda_int8_matmul(qv_call *call, const qv_int8_matmul_args *args) {
-    const qv_scaled_product product = {.m = args->m, .n = args->n, .k = args->k, .a = {args->a, args->k, NULL}, .b = {args->b, args->k, NULL}};
+    const qv_scaled_product product = {.m = args->m,
+                                       .n = args->n,
+                                       .k = args->k,
+                                       .a = {args->a, args->k, NULL},
+                                       .b = {args->b, args->k, NULL}};
     return qv_cuda_igemmlt(call, &product, 0, args->k, args->product, args->n);
 }
 
-qv_status qv_cuda_int8_dequantize_product(qv_call *call, const qv_int8_dequantize_product_args *args) {
+qv_status qv_cuda_int8_dequantize_product(qv_call *call,
+                                          const qv_int8_dequantize_product_args *args) {
     const qv_scaled_product product = {
-        .dtype = args->dtype, .m = args->m, .n = args->n,
-        .a = {.scales = args->row_scales}, .b = {.scales = args->column_scales},
+        .dtype = args->dtype,
+        .m = args->m,
+        .n = args->n,
+        .a = {.scales = args->row_scales},
+        .b = {.scales = args->column_scales},
         .output = {.bias = args->bias, .bias_dtype = args->bias_dtype, .y = args->y},
     };
     QV_LAUNCH(call, qv_launch_scale_product, &product, args->product, args->n, 1);

@@ -81,7 +81,8 @@ static qv_status product_in_chunks(qv_call *call, const qv_scaled_product *produ
 qv_status qv_cuda_scaled_product(qv_call *call, const qv_scaled_product *product, int64_t limit) {
     const qv_gpu gpu = qv_cuda_gpu(call);
     const bool ungathered = product->outliers.x && !product->outliers.gathered_x;
- if (ungathered || !qv_hopper_takes(&gpu, product)) return product_in_chunks(call, product, limit);
+    if (ungathered || !qv_hopper_takes(&gpu, product))
+        return product_in_chunks(call, product, limit);
     if (call->sizing) return QV_OK;
     const qv_hopper_plan plan = qv_plan_hopper_product(&gpu, product);
     QV_LAUNCH(call, qv_launch_hopper_product, product, &plan);

@@ -12,7 +12,9 @@ static inline int64_t qv_scratch_limit(const qv_call *call, int64_t m, int64_t n
 }
 
 /* The pitch for codes in scratch: fit for tensor cores, unless padding would double them. */
-static inline int64_t qv_code_pitch(int64_t columns) { return columns > 8 ? round_up(columns, 16) : columns; }
+static inline int64_t qv_code_pitch(int64_t columns) {
+    return columns > 8 ? round_up(columns, 16) : columns;
+}
 
 /* How many of a weight's rows or columns to dequantize at a time, to stay within 2 n k bytes. */
 static inline int64_t qv_float_weight_step(qv_dtype dtype, int64_t lines) {
@@ -27,8 +29,8 @@ qv_status qv_cuda_prepare_outliers(qv_call *call, qv_row_quantization *rows, qv_
 qv_scaled_product qv_product_rows(const qv_scaled_product *product, int64_t first, int64_t rows);
 
 /* The exact a b^T over `depth` columns from `first` on. */
-qv_status qv_cuda_igemmlt(qv_call *call, const qv_scaled_product *product, int64_t first, int64_t depth,
-                          int32_t *sums, int64_t pitch);
+qv_status qv_cuda_igemmlt(qv_call *call, const qv_scaled_product *product, int64_t first,
+                          int64_t depth, int32_t *sums, int64_t pitch);
 
 /* By Hopper's kernel where it fits, else by igemmlt in chunks of rows that end below `limit`. */
 qv_status qv_cuda_scaled_product(qv_call *call, const qv_scaled_product *product, int64_t limit);

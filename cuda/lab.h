@@ -1,4 +1,9 @@
 #pragma once
-#include <stdlib.h>
 #include <stdio.h>
-static inline int lab(const char *name, int fallback) { char key[40]; snprintf(key, sizeof key, "LAB_%s", name); const char *v = getenv(key); return v && *v ? atoi(v) : fallback; }
+#include <stdlib.h>
+static inline int lab(const char *name, int fallback) {
+    char key[40];
+    snprintf(key, sizeof key, "LAB_%s", name);
+    const char *v = getenv(key);
+    return v && *v ? atoi(v) : fallback;
+}

@@ -18,7 +18,8 @@ typedef struct qv_layer_plan {
 } qv_layer_plan;
 
 /* Takes at most 2 m n bytes of scratch, and a row. 16-bit layers are computed in one go. */
-qv_status qv_cuda_run_layer(qv_call *call, const qv_layer_plan *plan, const qv_layer_output *output);
+qv_status qv_cuda_run_layer(qv_call *call, const qv_layer_plan *plan,
+                            const qv_layer_output *output);
 
 /* The bytes of scratch that it will take for the pre-activations. */
 int64_t qv_cuda_layer_scratch(qv_dtype dtype, int64_t m, int64_t n, const qv_layer_output *output);

@@ -124,7 +124,8 @@ TEST(activations_are_fused_over_many_tiles) {
         }
 }
 
-/* The smallest layer that gives each block of Hopper's fused kernel two tiles. Sanitizers get it too. */
+/* The smallest layer that gives each block of Hopper's fused kernel two tiles. Sanitizers get it
+ * too. */
 TEST_ON(ON_GPUS, activations_are_fused_in_a_tall_layer) {
     const layer_size size = {33000, 200, 200};
     CASE("f16") check_fused(size, QV_F16, QV_ACTIVATION_RELU, SAVE_MASK);

@@ -29,7 +29,7 @@ TEST(many_outlier_columns_work_over_many_tiles) {
     check_outlier_counts(&(size_list){sizes, COUNT(sizes), 3}, counts, COUNT(counts));
 }
 
-/* Past half of the columns, back ends stop gathering. */
+/* Past a third or half of the columns, back ends stop gathering. */
 TEST(most_columns_can_be_outliers_beside_a_row_that_is_not_finite) {
     EACH_LAYER(size, dtype, family_sizes) {
         const int64_t half = size->k / 2, counts[] = {half, half + 1, size->k - 3};

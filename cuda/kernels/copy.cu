@@ -47,7 +47,8 @@ __global__ void copy_strided(const __grid_constant__ qv_copy_args args, int64_t 
         }
         const uint32_t bits =
             load_bits(static_cast<const char *>(args.source) + from * source_bytes, source_bytes);
-        store_bits(static_cast<char *>(args.destination) + to * destination_bytes, destination_bytes,
+        store_bits(static_cast<char *>(args.destination) + to * destination_bytes,
+                   destination_bytes,
                    convert_bits(bits, args.source_dtype, args.destination_dtype));
     }
 }
@@ -60,8 +61,10 @@ QV_LAUNCHER qv_launch_copy(const qv_gpu *gpu, const qv_copy_args *args) {
     const bool plain = args->rank == 1 && args->source_dtype == args->destination_dtype &&
                        args->source_strides[0] == 1 && args->destination_strides[0] == 1;
     if (plain) {
-        return cudaMemcpyAsync(args->destination, args->source, count * dtype_bytes(args->source_dtype),
-                               cudaMemcpyDefault, gpu->stream);
+        return cudaMemcpyAsync(args->destination, args->source,
+                               count * dtype_bytes(args->source_dtype), cudaMemcpyDefault,
+                               gpu->stream);
     }
-    return launch(gpu, {strided_grid(ceil_div(count, THREADS)), THREADS}, copy_strided, *args, count);
+    return launch(gpu, {strided_grid(ceil_div(count, THREADS)), THREADS}, copy_strided, *args,
+                  count);
 }

@@ -34,7 +34,8 @@ __global__ void score_rows(qv_cross_entropy_args args, const int64_t *counted, f
         }
         sum = reduce_block(sum, Sum{});
         if (threadIdx.x == 0) {
-            const float loss = known ? logf(sum) + (largest - to_float(logits[target])) : quiet_nan();
+            const float loss =
+                known ? logf(sum) + (largest - to_float(logits[target])) : quiet_nan();
             row_losses[row] = ignored ? 0.0f : loss;
         }
 
@@ -48,7 +49,8 @@ __global__ void score_rows(qv_cross_entropy_args args, const int64_t *counted, f
     }
 }
 
-__global__ void average_rows(qv_cross_entropy_args args, const int64_t *counted, const float *row_losses) {
+__global__ void average_rows(qv_cross_entropy_args args, const int64_t *counted,
+                             const float *row_losses) {
     double sum = 0.0;
     for (int64_t row = threadIdx.x; row < args.rows; row += THREADS) sum += row_losses[row];
     sum = reduce_block(sum, Sum{});

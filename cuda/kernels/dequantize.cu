@@ -6,7 +6,8 @@
 namespace {
 
 template <class T, bool WHOLE>
-__global__ void __launch_bounds__(MAP_THREADS) dequantize_rows(qv_int8_dequantize_rows_args args, int64_t pitch) {
+__global__ void __launch_bounds__(MAP_THREADS)
+    dequantize_rows(qv_int8_dequantize_rows_args args, int64_t pitch) {
     struct Scaled {
         Pack<int8_t, PACK> codes;
         float scale;
@@ -15,7 +16,8 @@ __global__ void __launch_bounds__(MAP_THREADS) dequantize_rows(qv_int8_dequantiz
         args.rows, args.columns,
         [&](int64_t row, int64_t column) {
             const int8_t *codes = args.codes + row * pitch + column;
-            return Scaled{load_pack<int8_t, PACK>(codes, args.columns - column, WHOLE), args.scales[row]};
+            return Scaled{load_pack<int8_t, PACK>(codes, args.columns - column, WHOLE),
+                          args.scales[row]};
         },
         [&](int64_t row, int64_t column, const Scaled &loaded) {
             const float step = code_step(loaded.scale);
@@ -41,7 +43,8 @@ __device__ void load_sums(const qv_scaled_product &product, const Sums &sums, in
                           int64_t column, Values &values) {
     const bool whole = sums.pitch % WIDE == 0 && is_aligned(sums.values, 16);
     const auto load = [&](int64_t part, int64_t row) {
-        return load_pack<int32_t, WIDE>(sums.values + (part * product.m + row) * sums.pitch + column,
+        return load_pack<int32_t, WIDE>(sums.values + (part * product.m + row) * sums.pitch +
+                                            column,
                                         row < product.m ? product.n - column : 0, whole);
     };
     Pack<int32_t, WIDE> first[TALL];
@@ -65,7 +68,8 @@ __device__ void load_sums(const qv_scaled_product &product, const Sums &sums, in
 }
 
 template <class T>
-__device__ void add_outliers(const qv_scaled_product &product, int64_t top, int64_t left, Values &values) {
+__device__ void add_outliers(const qv_scaled_product &product, int64_t top, int64_t left,
+                             Values &values) {
     __shared__ Pack<float, TALL> x[GROUP][WARPS];
     __shared__ Pack<float, WIDE> weight[GROUP][WARP];
     const int64_t count = *product.outliers.count;
@@ -78,13 +82,15 @@ __device__ void add_outliers(const qv_scaled_product &product, int64_t top, int6
         for (int i = 0; i < TILE_ROWS; i += WARPS * WARP / GROUP) {
             const int line = i + threadIdx.x / GROUP;
             const T *row = static_cast<const T *>(product.outliers.x) + (top + line) * product.k;
-            x[g][line / TALL].values[line % TALL] = listed && top + line < product.m ? to_float(row[column]) : 0.0f;
+            x[g][line / TALL].values[line % TALL] =
+                listed && top + line < product.m ? to_float(row[column]) : 0.0f;
         }
 #pragma unroll
         for (int i = 0; i < TILE_COLUMNS; i += WARPS * WARP / GROUP) {
             const int line = i + threadIdx.x / GROUP;
             const int8_t *row = product.b.codes + (left + line) * product.b.pitch;
-            weight[g][line / WIDE].values[line % WIDE] = listed && left + line < product.n ? row[column] : 0;
+            weight[g][line / WIDE].values[line % WIDE] =
+                listed && left + line < product.n ? row[column] : 0;
         }
         __syncthreads();
 #pragma unroll 2
@@ -93,7 +99,8 @@ __device__ void add_outliers(const qv_scaled_product &product, int64_t top, int6
             const Pack<float, WIDE> across = weight[j][threadIdx.x % WARP];
 #pragma unroll
             for (int i = 0; i < TALL * WIDE; i++) {
-                values[i / WIDE].values[i % WIDE] += down.values[i / WIDE] * across.values[i % WIDE];
+                values[i / WIDE].values[i % WIDE] +=
+                    down.values[i / WIDE] * across.values[i % WIDE];
             }
         }
     }
@@ -103,11 +110,14 @@ template <class T>
 __global__ void __launch_bounds__(WARPS *WARP)
     scale_product(const __grid_constant__ qv_scaled_product product, Sums sums) {
     const qv_layer_output &output = product.output;
-    const bool whole = product.n % WIDE == 0 && is_aligned(output.y, 16) && is_aligned(output.z, 16);
+    const bool whole =
+        product.n % WIDE == 0 && is_aligned(output.y, 16) && is_aligned(output.z, 16);
     const int64_t across = ceil_div(product.n, TILE_COLUMNS);
-    for (int64_t tile = blockIdx.x; tile < ceil_div(product.m, TILE_ROWS) * across; tile += gridDim.x) {
+    for (int64_t tile = blockIdx.x; tile < ceil_div(product.m, TILE_ROWS) * across;
+         tile += gridDim.x) {
         const int64_t top = tile / across * TILE_ROWS, left = tile % across * TILE_COLUMNS;
-        const int64_t row = top + threadIdx.x / WARP * TALL, column = left + threadIdx.x % WARP * WIDE;
+        const int64_t row = top + threadIdx.x / WARP * TALL,
+                      column = left + threadIdx.x % WARP * WIDE;
         Values values;
         load_sums(product, sums, row, column, values);
         if (product.outliers.x) add_outliers<T>(product, top, left, values);
@@ -130,12 +140,15 @@ __global__ void __launch_bounds__(WARPS *WARP)
 
 } // namespace
 
-QV_LAUNCHER qv_launch_dequantize_rows(const qv_gpu *gpu, const qv_int8_dequantize_rows_args *args, int64_t pitch) {
+QV_LAUNCHER qv_launch_dequantize_rows(const qv_gpu *gpu, const qv_int8_dequantize_rows_args *args,
+                                      int64_t pitch) {
     return with_float_type(args->dtype, [&](auto type) {
-        return with_flag(pitch % PACK == 0 && packs_are_whole(args->columns, args->codes, args->x), [&](auto whole) {
-            return launch(gpu, map_launch(args->rows, args->columns),
-                          dequantize_rows<decltype(type), whole.value>, *args, pitch);
-        });
+        return with_flag(pitch % PACK == 0 && packs_are_whole(args->columns, args->codes, args->x),
+                         [&](auto whole) {
+                             return launch(gpu, map_launch(args->rows, args->columns),
+                                           dequantize_rows<decltype(type), whole.value>, *args,
+                                           pitch);
+                         });
     });
 }
 
@@ -143,7 +156,7 @@ QV_LAUNCHER qv_launch_scale_product(const qv_gpu *gpu, const qv_scaled_product *
                                     const int32_t *sums, int64_t pitch, int64_t parts) {
     const int64_t tiles = ceil_div(product->m, TILE_ROWS) * ceil_div(product->n, TILE_COLUMNS);
     return with_float_type(product->dtype, [&](auto type) {
-        return launch(gpu, {strided_grid(tiles), WARPS * WARP}, scale_product<decltype(type)>, *product,
-                      Sums{sums, pitch, parts});
+        return launch(gpu, {strided_grid(tiles), WARPS * WARP}, scale_product<decltype(type)>,
+                      *product, Sums{sums, pitch, parts});
     });
 }

@@ -32,14 +32,14 @@ QV_LAUNCHER qv_launch_quantize_rows(const qv_gpu *gpu, const qv_row_quantization
 #define QV_PANEL_STEP 16
 
 /* The outlier columns of one call. Only the GPU knows how many there are. Up to `capacity` of them
- * are gathered. If there are more, the gathered matrices get all k columns instead, x's other columns
- * as the values that their codes stand for, and no integer product is left. */
+ * are gathered. If there are more, the gathered matrices get all k columns instead, x's other
+ * columns as the values that their codes stand for, and no integer product is left. */
 typedef struct qv_outliers {
     const void *x; /* [m, k]; NULL if outliers are off */
     int64_t *count;
     uint32_t *columns;                  /* ascending; not listed past the capacity */
     void *gathered_x, *gathered_weight; /* optional */
-    int64_t capacity;                   /* in whole panels; x's further panels may overlap its codes */
+    int64_t capacity; /* in whole panels; x's further panels may overlap its codes */
 } qv_outliers;
 
 /* Lists the columns that `rows` flagged, zeroes their codes, sets `flags` (optional, a byte a

@@ -29,15 +29,16 @@ __global__ void __launch_bounds__(WARPS *WARP)
             __syncthreads();
             for (int i = threadIdx.x; i < TILE_ROWS * GROUP; i += WARPS * WARP) {
                 const int64_t row = top + i / GROUP, place = first + i % GROUP;
-                x[i / GROUP][i % GROUP] =
-                    row < args.m && place < count
-                        ? to_float(static_cast<const T *>(args.x)[row * args.k + outliers.columns[place]])
-                        : 0.0f;
+                x[i / GROUP][i % GROUP] = row < args.m && place < count
+                                              ? to_float(static_cast<const T *>(
+                                                    args.x)[row * args.k + outliers.columns[place]])
+                                              : 0.0f;
             }
             __syncthreads();
 #pragma unroll
             for (int i = 0; i < DEPTH * GROUP; i++) {
-                sums[i % GROUP] += to_float(grad[i / GROUP]) * x[warp * DEPTH + i / GROUP][i % GROUP];
+                sums[i % GROUP] +=
+                    to_float(grad[i / GROUP]) * x[warp * DEPTH + i / GROUP][i % GROUP];
             }
         }
 #pragma unroll

@@ -44,7 +44,8 @@ __device__ int list_window(const qv_row_quantization &rows, int64_t start, uint1
         if (other < warp) position += warp_counts[other];
         count += warp_counts[other];
     }
-    for (; bits; bits &= bits - 1) list[position++] = uint16_t(threadIdx.x * 64 + __ffsll(bits) - 1);
+    for (; bits; bits &= bits - 1)
+        list[position++] = uint16_t(threadIdx.x * 64 + __ffsll(bits) - 1);
     __syncthreads();
     return count;
 }
@@ -111,7 +112,8 @@ __device__ void take_whole_weight_row(const Gather &job, int64_t row) {
         [&](int column) { return *reinterpret_cast<const uint2 *>(codes + column); },
         [&](int column, uint2 words) {
             const WidenedCodes low = widen_codes<T>(words.x), high = widen_codes<T>(words.y);
-            *reinterpret_cast<uint4 *>(gathered<T>(job, row, column)) = {low.low, low.high, high.low, high.high};
+            *reinterpret_cast<uint4 *>(gathered<T>(job, row, column)) = {low.low, low.high,
+                                                                         high.low, high.high};
         });
 }
 
@@ -157,14 +159,15 @@ __device__ void gather_window(const Gather &job, int64_t start, const uint16_t *
                 job.rows.codes[row * job.rows.pitch + start + list[place]] = 0;
             }
             if (!job.outliers.gathered_x) continue;
- *gathered<T>(job, row, at) = row < m ? value[d] : from_float<T>(float(code[d]));
+            *gathered<T>(job, row, at) = row < m ? value[d] : from_float<T>(float(code[d]));
         }
     }
 }
 
 // Every block makes the list for itself: that is quicker than another launch.
 template <class T>
-__global__ void __launch_bounds__(THREADS, BLOCKS_AN_SM) gather_outliers(const __grid_constant__ Gather job) {
+__global__ void __launch_bounds__(THREADS, BLOCKS_AN_SM)
+    gather_outliers(const __grid_constant__ Gather job) {
     extern __shared__ uint16_t list[];
     const int64_t k = job.rows.columns;
     let_next_kernel_start();
@@ -201,9 +204,10 @@ QV_LAUNCHER qv_launch_gather_outliers(const qv_gpu *gpu, const qv_row_quantizati
                                       const int8_t *weight_codes, int64_t n) {
     if (!outliers->gathered_x) n = 0;
     const int64_t lines = rows->codes ? max64(rows->rows + n, 1) : 1;
-    // At the least, one round of loads when there are few outliers; at the most, 32-bit item numbers.
-    const int64_t block_rows =
-        min64(max64(ceil_div(lines, BLOCKS_AN_SM * gpu->sm_count), THREADS / QV_PANEL_STEP), 1 << 16);
+    // At the least, one round of loads when there are few outliers; at the most, 32-bit item
+    // numbers.
+    const int64_t block_rows = min64(
+        max64(ceil_div(lines, BLOCKS_AN_SM * gpu->sm_count), THREADS / QV_PANEL_STEP), 1 << 16);
     const Gather job{*rows, *outliers, flags, weight_codes, n, int(block_rows)};
     const Launch shape{dim3(ceil_div(lines, block_rows)), THREADS,
                        size_t(min64(rows->columns, WINDOW)) * sizeof(uint16_t), true};

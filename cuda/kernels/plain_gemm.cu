@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(SIDE *SIDE) plain_gemm(qv_gemm gemm) {
     __shared__ SumOf<T> a[STEP][TILE + 1], b[STEP][TILE + 1];
     const int down = threadIdx.x / SIDE, across = threadIdx.x % SIDE;
     const int64_t tiles_across = ceil_div(gemm.n, TILE);
-    for (int64_t tile = blockIdx.x; tile < ceil_div(gemm.m, TILE) * tiles_across; tile += gridDim.x) {
+    for (int64_t tile = blockIdx.x; tile < ceil_div(gemm.m, TILE) * tiles_across;
+         tile += gridDim.x) {
         const int64_t top = tile / tiles_across * TILE, left = tile % tiles_across * TILE;
         SumOf<T> sums[OWNED * OWNED] = {};
         for (int64_t depth = 0; depth < gemm.k; depth += STEP) {
@@ -52,13 +53,16 @@ __global__ void __launch_bounds__(SIDE *SIDE) plain_gemm(qv_gemm gemm) {
         }
 #pragma unroll
         for (int i = 0; i < OWNED * OWNED; i++) {
-            const int64_t row = top + down + i / OWNED * SIDE, column = left + across + i % OWNED * SIDE;
+            const int64_t row = top + down + i / OWNED * SIDE,
+                          column = left + across + i % OWNED * SIDE;
             if (row >= gemm.m || column >= gemm.n) continue;
             if constexpr (sizeof(T) == 1) {
                 static_cast<int32_t *>(gemm.c)[row * gemm.c_pitch + column] = sums[i];
             } else {
-                const float bias = gemm.bias ? to_float(static_cast<const T *>(gemm.bias)[column]) : 0;
-                static_cast<T *>(gemm.c)[row * gemm.c_pitch + column] = from_float<T>(sums[i] + bias);
+                const float bias =
+                    gemm.bias ? to_float(static_cast<const T *>(gemm.bias)[column]) : 0;
+                static_cast<T *>(gemm.c)[row * gemm.c_pitch + column] =
+                    from_float<T>(sums[i] + bias);
             }
         }
     }
@@ -67,7 +71,10 @@ __global__ void __launch_bounds__(SIDE *SIDE) plain_gemm(qv_gemm gemm) {
 } // namespace
 
 QV_LAUNCHER qv_launch_plain_gemm(const qv_gpu *gpu, const qv_gemm *gemm) {
-    const Launch shape{strided_grid(ceil_div(gemm->m, TILE) * ceil_div(gemm->n, TILE)), SIDE * SIDE};
-    const auto run = [&](auto type) { return launch(gpu, shape, plain_gemm<decltype(type)>, *gemm); };
+    const Launch shape{strided_grid(ceil_div(gemm->m, TILE) * ceil_div(gemm->n, TILE)),
+                       SIDE * SIDE};
+    const auto run = [&](auto type) {
+        return launch(gpu, shape, plain_gemm<decltype(type)>, *gemm);
+    };
     return gemm->dtype == QV_I8 ? run(int8_t{}) : with_float_type(gemm->dtype, run);
 }

@@ -18,13 +18,15 @@ struct Job {
 
 // Outliers come as zeros.
 template <class T>
-__device__ void load_rows(const Job &job, int64_t top, int64_t column, Pack<float, PACK> (&rows)[DEPTH]) {
+__device__ void load_rows(const Job &job, int64_t top, int64_t column,
+                          Pack<float, PACK> (&rows)[DEPTH]) {
     const uint32_t limit = outlier_limit(job.args.threshold);
     Pack<T, PACK> loaded[DEPTH];
 #pragma unroll
     for (int d = 0; d < DEPTH; d++) {
         const T *x = static_cast<const T *>(job.args.x) + (top + d) * job.args.columns + column;
-        loaded[d] = load_pack<T, PACK>(x, top + d < job.args.rows ? job.args.columns - column : 0, job.whole);
+        loaded[d] = load_pack<T, PACK>(x, top + d < job.args.rows ? job.args.columns - column : 0,
+                                       job.whole);
     }
 #pragma unroll
     for (int d = 0; d < DEPTH; d++) {
@@ -49,7 +51,8 @@ __global__ void __launch_bounds__(ACROSS *DOWN) find_largest(const __grid_consta
         load_rows<T>(job, top + threadIdx.x / ACROSS * DEPTH, left + across, rows);
 #pragma unroll
         for (int i = 0; i < DEPTH * PACK; i++) {
-            largest[i % PACK] = max(largest[i % PACK], magnitude_bits(rows[i / PACK].values[i % PACK]));
+            largest[i % PACK] =
+                max(largest[i % PACK], magnitude_bits(rows[i / PACK].values[i % PACK]));
         }
     }
 #pragma unroll
@@ -101,15 +104,16 @@ __global__ void __launch_bounds__(ACROSS *DOWN) write_codes(const __grid_constan
         }
 #pragma unroll
         for (int i = 0; i < PACK; i++) {
-            const float column[DEPTH] = {rows[0].values[i], rows[1].values[i], rows[2].values[i], rows[3].values[i]};
+            const float column[DEPTH] = {rows[0].values[i], rows[1].values[i], rows[2].values[i],
+                                         rows[3].values[i]};
             transposed[across + i][down] = four_codes(column, 1.0f);
         }
         __syncthreads();
         for (int i = threadIdx.x; i < TILE_COLUMNS * DOWN; i += ACROSS * DOWN) {
             const int64_t column = left + i / DOWN, row = top + i % DOWN * DEPTH;
             if (column >= args.columns) continue;
-            store_word(args.codes + column * job.transposed_pitch + row, transposed[i / DOWN][i % DOWN],
-                       args.rows - row);
+            store_word(args.codes + column * job.transposed_pitch + row,
+                       transposed[i / DOWN][i % DOWN], args.rows - row);
         }
     }
 }
@@ -120,7 +124,8 @@ QV_LAUNCHER qv_launch_quantize_columns(const qv_gpu *gpu, const qv_int8_quantize
                                        int64_t transposed_pitch, uint32_t *largest) {
     const Job job{*args, transposed_pitch, largest, packs_are_whole(args->columns, args->x)};
     const int64_t across = ceil_div(args->columns, TILE_COLUMNS);
-    const int64_t down = min64(ceil_div(args->rows, TILE_ROWS), ceil_div(16 * gpu->sm_count, across));
+    const int64_t down =
+        min64(ceil_div(args->rows, TILE_ROWS), ceil_div(16 * gpu->sm_count, across));
     const Launch shape{dim3(across, max64(down, 1)), ACROSS * DOWN};
     QV_RETURN_ON_ERROR(cudaMemsetAsync(largest, 0, args->columns * sizeof *largest, gpu->stream));
     return with_float_type(args->dtype, [&](auto type) {

@@ -7,7 +7,6 @@
 #include "kernels/common/launch.cuh"
 #include "kernels/common/widen.cuh"
 #include "kernels/int8.h"
-#include "lab.h"
 
 namespace {
 
@@ -155,9 +154,8 @@ cudaError_t launch_tiles(const qv_gpu *gpu, const qv_int8_linear_args &args) {
     const int64_t resident_warps = int64_t(gpu->sm_count) * warps;
     while (warps > 2 && (blocks * warps > resident_warps || warps * STEP >= layer.k)) warps /= 2;
     if (warps * WARP_BYTES > size_t(gpu->max_shared_bytes)) warps /= 2;
-    warps = lab("WARPS", warps);
-    const int64_t prefetch_bytes =
-        min64(layer.k, (int64_t(lab("PF", 8)) << 20) / layer.n / 128 * 128);
+
+    const int64_t prefetch_bytes = min64(layer.k, EARLY_WEIGHT_BYTES / layer.n / 128 * 128);
     return launch(gpu, {dim3(blocks), warps * WARP, warps * WARP_BYTES, true},
                   small_batch<T, X_TILES, WEIGHT_TILES, STEPS>, args, int(prefetch_bytes));
 }
@@ -169,9 +167,9 @@ QV_LAUNCHER qv_launch_small_batch(const qv_gpu *gpu, const qv_int8_linear_args *
         using T = decltype(type);
         const int64_t m = args->layer.m;
         if (m <= 8) return launch_tiles<T, 1, 1, 8>(gpu, *args);
- if (m <= 16 && lab("V", 0) == 1) return launch_tiles<T, 2, 1, 4>(gpu, *args);
- if (m <= 16) return launch_tiles<T, 2, 2, 2>(gpu, *args);
- if (m <= 32) return launch_tiles<T, 4, 2, 4>(gpu, *args);
+
+        if (m <= 16) return launch_tiles<T, 2, 2, 2>(gpu, *args);
+        if (m <= 32) return launch_tiles<T, 4, 2, 4>(gpu, *args);
         return launch_tiles<T, 8, 2, 2>(gpu, *args);
     });
 }

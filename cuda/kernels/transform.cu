@@ -18,8 +18,8 @@ struct Move {
 template <bool PLAIN>
 __device__ uint32_t load_word(const Move &move, int64_t row, int64_t column) {
     if (row >= move.from.rows || column >= move.from.columns) return 0;
-    const int8_t *at =
-        move.source + (PLAIN ? row * move.from.columns + column : qv_tiled_offset(&move.from, row, column));
+    const int8_t *at = move.source + (PLAIN ? row * move.from.columns + column
+                                            : qv_tiled_offset(&move.from, row, column));
     const int64_t count = move.from.columns - column;
     if (PLAIN || (count >= 4 && is_aligned(at, 4))) return *reinterpret_cast<const uint32_t *>(at);
     uint32_t word = 0;
@@ -30,8 +30,8 @@ __device__ uint32_t load_word(const Move &move, int64_t row, int64_t column) {
 template <bool PLAIN>
 __device__ void store_word(const Move &move, int64_t row, int64_t column, uint32_t word) {
     if (row >= move.to.rows || column >= move.to.columns) return;
-    int8_t *at =
-        move.destination + (PLAIN ? row * move.to.columns + column : qv_tiled_offset(&move.to, row, column));
+    int8_t *at = move.destination +
+                 (PLAIN ? row * move.to.columns + column : qv_tiled_offset(&move.to, row, column));
     const int64_t count = move.to.columns - column;
     if (PLAIN || (count >= 4 && is_aligned(at, 4))) {
         *reinterpret_cast<uint32_t *>(at) = word;
@@ -54,11 +54,13 @@ __device__ void transpose_bytes(uint32_t (&words)[4]) {
 // A block fills a square of the destination; what the source lacks is zero.
 template <bool PLAIN>
 __global__ void __launch_bounds__(THREADS) move_tiles(const __grid_constant__ Move move) {
-    __shared__ uint32_t tile[TILE][WORDS]; // word w of row r lies at w ^ (r / 4), to spread the banks
+    __shared__ uint32_t
+        tile[TILE][WORDS]; // word w of row r lies at w ^ (r / 4), to spread the banks
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     const int64_t across = ceil_div(move.to.columns, TILE);
     wait_for_previous_kernel();
-    for (int64_t index = blockIdx.x; index < ceil_div(move.to.rows, TILE) * across; index += gridDim.x) {
+    for (int64_t index = blockIdx.x; index < ceil_div(move.to.rows, TILE) * across;
+         index += gridDim.x) {
         const int64_t top = index / across * TILE, left = index % across * TILE;
         uint32_t squares[WORDS / WARPS][4];
 #pragma unroll
@@ -73,7 +75,8 @@ __global__ void __launch_bounds__(THREADS) move_tiles(const __grid_constant__ Mo
             const int square = warp + s * WARPS;
             if (move.transpose) transpose_bytes(squares[s]);
 #pragma unroll
-            for (int i = 0; i < 4; i++) tile[4 * (move.transpose ? lane : square) + i][square ^ lane] = squares[s][i];
+            for (int i = 0; i < 4; i++)
+                tile[4 * (move.transpose ? lane : square) + i][square ^ lane] = squares[s][i];
         }
         __syncthreads();
 #pragma unroll 4
@@ -90,8 +93,9 @@ __global__ void extract_columns(qv_extract_columns_args args) {
         const int64_t row = i / args.count, column = args.indices[i % args.count];
         Element value = 0;
         if (column >= 0 && column < (tiled.transpose ? tiled.rows : tiled.columns)) {
-            value = static_cast<const Element *>(args.source)[tiled.transpose ? qv_tiled_offset(&tiled, column, row)
-                                                                              : qv_tiled_offset(&tiled, row, column)];
+            value = static_cast<const Element *>(
+                args.source)[tiled.transpose ? qv_tiled_offset(&tiled, column, row)
+                                             : qv_tiled_offset(&tiled, row, column)];
         }
         static_cast<Element *>(args.extracted)[i] = value;
     }
@@ -107,12 +111,14 @@ QV_LAUNCHER qv_launch_transform(const qv_gpu *gpu, const qv_int8_transform_args 
                        args->tiled.columns % 4 == 0 && is_aligned(args->source, 4) &&
                        is_aligned(args->destination, 4);
     const int64_t tiles = ceil_div(move.to.rows, TILE) * ceil_div(move.to.columns, TILE);
-    return launch(gpu, {strided_grid(tiles), THREADS, 0, true}, plain ? move_tiles<true> : move_tiles<false>, move);
+    return launch(gpu, {strided_grid(tiles), THREADS, 0, true},
+                  plain ? move_tiles<true> : move_tiles<false>, move);
 }
 
 QV_LAUNCHER qv_launch_extract_columns(const qv_gpu *gpu, const qv_extract_columns_args *args) {
     const auto kernel = args->element_bytes == 1   ? extract_columns<uint8_t>
                         : args->element_bytes == 2 ? extract_columns<uint16_t>
                                                    : extract_columns<uint32_t>;
-    return launch(gpu, {strided_grid(ceil_div(args->rows * args->count, THREADS)), THREADS}, kernel, *args);
+    return launch(gpu, {strided_grid(ceil_div(args->rows * args->count, THREADS)), THREADS}, kernel,
+                  *args);
 }

@@ -65,6 +65,9 @@ __device__ __forceinline__ void wait_for_previous_kernel() {
 #endif
 }
 
+// What a small-batch kernel asks for of its weight before that wait. More or less was slower.
+constexpr int64_t EARLY_WEIGHT_BYTES = 8 << 20;
+
 // A hint, and so safe before that wait. The address and size are multiples of 16.
 __device__ __forceinline__ void prefetch_to_l2(const void *address, uint32_t bytes) {
 #if __CUDA_ARCH__ >= 900

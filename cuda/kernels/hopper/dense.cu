@@ -1,33 +1,30 @@
 // A 16-bit product with its activation, or with the activation's gradient, on Hopper.
 //
-// At a depth of a thousand, an activation takes a third as long as the product. So the consumers
-// only leave the rounded tile in shared memory and go on to the next, while three finisher
-// warps activate and store it.
-#include "kernels/common/map_packs.cuh"
-#include "kernels/dense.h"
+// The consumers leave the rounded tile in shared memory and go on to the next, while three finisher
+// warps activate and store it. Beside a running product those get little of the shared memory's
+// bandwidth, so where the product is shallow the consumers first finish some rows themselves.
 #include "kernels/hopper/handoff.cuh"
 #include "kernels/hopper/main_loop.cuh"
 #include "kernels/hopper/tensor_map.cuh"
+#include "kernels/hopper/tile_finisher.cuh"
 
 namespace {
 
 constexpr int TILE_M = QV_DENSE_TILE_M, TILE_N = QV_DENSE_TILE_N, STAGES = 3;
 // A thirteenth warp would leave too few registers for the sums.
-constexpr int FINISHERS = 3, FINISHER_THREADS = FINISHERS * WARP,
-              FINISHER_ROWS = (TILE_M + FINISHERS - 1) / FINISHERS;
-static_assert(TILE_N == WARP * PACK, "a finisher warp takes a row at a time");
+constexpr int FINISHERS = 3, FINISHER_THREADS = FINISHERS * WARP;
 
 struct Job {
     CUtensorMap a, b;
     Schedule schedule;
     int m, n, k;
+    int own_batches; // of a consumer warp's, those that it finishes itself
     qv_layer_output forward;
     qv_activation_gradient backward;
     float *slab_sums;
- int lab_skip;
 };
 
-template <class T, bool BACKWARD, int BATCH>
+template <class T, bool BACKWARD>
 struct Block {
     using Loop = MainLoop<TILE_M, TILE_N, STAGES, BACKWARD>;
     static constexpr int CONSUMER_WARPS = Loop::CONSUMER_WARPS;
@@ -35,8 +32,8 @@ struct Block {
 
     struct Shared {
         typename Loop::Storage ring;
-        Pack<T, PACK> tile[TILE_M][WARP];
-        Pack<float, PACK> column_sums[2][FINISHERS][WARP];
+        StagedTile<T> tile;
+        Pack<float, PACK> consumer_sums[CONSUMER_WARPS][WARP], finisher_sums[2][FINISHERS][WARP];
         ColumnTerms<TILE_N> columns;
         Handoff tile_handoff;
         typename Loop::Barriers barriers;
@@ -51,14 +48,26 @@ struct Block {
 
     DEVICE int depth_blocks() const { return (job.k + BOX_SIDE - 1) / BOX_SIDE; }
 
-    // Swizzled, so that the eight rows of a matrix store fall in different banks.
-    DEVICE Pack<T, PACK> &staged(int row, int pack) const {
-        return shared.tile[row][pack ^ row % 8];
+    // Returns a lane's sums of the share's gradients.
+    DEVICE Pack<float, PACK> finish_share(Tile tile, const Share &share) const {
+        const TileFinisher<T> finisher(shared.tile, tile, job.m, job.n);
+        Pack<float, PACK> sums = {};
+        with_activation(BACKWARD ? job.backward.activation : job.forward.activation,
+                        [&](auto chosen) {
+                            if constexpr (chosen.value == QV_ACTIVATION_NONE) {
+                                // Such layers go to cuBLASLt.
+                            } else if constexpr (BACKWARD) {
+                                finisher.template backward<chosen.value>(share, job.backward, sums);
+                            } else {
+                                finisher.template forward<chosen.value>(share, job.forward);
+                            }
+                        });
+        return sums;
     }
 
     DEVICE void compute(int warp) {
-        const int lane = threadIdx.x % WARP;
-        job.schedule.for_each_tile([&](Tile, uint32_t parity) {
+        const int lane = threadIdx.x % WARP, own = job.own_batches;
+        job.schedule.for_each_tile([&](Tile tile, uint32_t parity) {
             float sums[TILE_N / 2] = {};
             loop.template multiply<T>(sums, warp / 4, depth_blocks());
             const auto pair = [&](int j, int h) {
@@ -69,100 +78,17 @@ struct Block {
             shared.tile_handoff.begin_writing(parity);
 #pragma unroll
             for (int j = 0; j < TILE_N / PACK; j += 2) {
-                store_matrices(shared_address(&staged(16 * warp + lane % 16, j + lane / 16)),
-                               {pair(j, 0), pair(j, 1), pair(j + 1, 0), pair(j + 1, 1)});
+                store_matrices(
+                    shared_address(&shared.tile.at(16 * warp + lane % 16, j + lane / 16)),
+                    {pair(j, 0), pair(j, 1), pair(j + 1, 0), pair(j + 1, 1)});
             }
-            shared.tile_handoff.end_writing();
             if (!BACKWARD) shared.columns.end_reading();
+            __syncwarp();
+            const Pack<float, PACK> column_sums =
+                finish_share(tile, {0, own, warp * own, (warp + 1) * own, 1});
+            if (BACKWARD) shared.consumer_sums[warp][lane] = column_sums;
+            shared.tile_handoff.end_writing();
         });
-    }
-
-    // A finisher lane's share of a tile: `rows` packs, n apart from `index` on.
-    struct Strip {
-        int first_row, rows;
-        int64_t index;
-    };
-
-    DEVICE Strip strip_of(Tile tile, int finisher) const {
-        const int first = finisher * FINISHER_ROWS, column = tile.left + threadIdx.x % WARP * PACK;
-        const int rows = min(FINISHER_ROWS, min(TILE_M, job.m - tile.top) - first);
-        return {first, column < job.n ? rows : 0, int64_t(tile.top + first) * job.n + column};
-    }
-
-    template <qv_activation A>
-    DEVICE void finish_forward(const Strip &strip) const {
-        const qv_layer_output &output = job.forward;
-#pragma unroll 1
-        for (int first = 0; first < strip.rows; first += BATCH) {
-            Pack<T, PACK> z[BATCH], y[BATCH];
-#pragma unroll
-            for (int d = 0; d < BATCH; d++)
-                z[d] = staged(min(strip.first_row + first + d, TILE_M - 1), threadIdx.x % WARP);
-#pragma unroll
-            for (int d = 0; d < BATCH; d++) y[d] = from_floats<T>(activate(A, to_floats(z[d])));
-#pragma unroll
-            for (int d = 0; d < BATCH; d++) {
-                const int64_t index = strip.index + int64_t(first + d) * job.n;
-                if (first + d >= strip.rows) continue;
-                if (output.z) store_pack(static_cast<T *>(output.z) + index, z[d]);
-                store_pack(static_cast<T *>(output.y) + index, y[d]);
-                if (A == QV_ACTIVATION_RELU && output.mask)
-                    output.mask[index / PACK] = positive_bits(to_floats(z[d]));
-            }
-        }
-    }
-
-    // What a finisher lane saved of a batch of rows: their z, or their mask bytes.
-    struct Saved {
-        Pack<T, PACK> z[BATCH];
-        uint32_t masks[BATCH];
-    };
-
-    template <qv_activation A>
-    DEVICE Saved load_saved(const Strip &strip, int first) const {
-        const qv_activation_gradient &output = job.backward;
-        Saved saved = {};
-#pragma unroll
-        for (int d = 0; d < BATCH; d++) {
-            const int64_t index = strip.index + int64_t(first + d) * job.n;
-            if (first + d >= strip.rows) continue;
-            if (A == QV_ACTIVATION_RELU && output.mask) {
-                saved.masks[d] = output.mask[index / PACK];
-            } else {
-                saved.z[d] = load_pack<T, PACK>(static_cast<const T *>(output.z) + index);
-            }
-        }
-        return saved;
-    }
-
-    // A wait for one load is a wait for all, so each batch is fetched whole, a batch ahead.
-    template <qv_activation A>
-    DEVICE void finish_backward(const Strip &strip, Pack<float, PACK> &sums) const {
-        const qv_activation_gradient &output = job.backward;
-        Saved next = load_saved<A>(strip, 0);
-#pragma unroll 1
-        for (int first = 0; first < strip.rows; first += BATCH) {
-            const Saved saved = next;
-            next = load_saved<A>(strip, first + BATCH);
-            Pack<T, PACK> grads[BATCH];
-#pragma unroll
-            for (int d = 0; d < BATCH; d++)
-                grads[d] = staged(min(strip.first_row + first + d, TILE_M - 1), threadIdx.x % WARP);
-#pragma unroll
-            for (int d = 0; d < BATCH; d++) {
-                const Pack<float, PACK> z = A == QV_ACTIVATION_RELU && output.mask
-                                                ? from_positive_bits(saved.masks[d])
-                                                : to_floats(saved.z[d]);
-                grads[d] = from_floats<T>(activate_backward(A, to_floats(grads[d]), z));
-            }
-#pragma unroll
-            for (int d = 0; d < BATCH; d++) {
-                if (first + d >= strip.rows) continue;
-                store_pack(static_cast<T *>(output.grad_z) + strip.index + int64_t(first + d) * job.n, grads[d]);
-#pragma unroll
-                for (int i = 0; i < PACK; i++) sums.values[i] += to_float(grads[d].values[i]);
-            }
-        }
     }
 
     DEVICE void prefetch_saved(Tile tile) const {
@@ -178,7 +104,7 @@ struct Block {
 
     DEVICE void write_column_sums(Tile tile, int finisher, const Pack<float, PACK> &sums,
                                   uint32_t parity) const {
-        auto &of_finisher = shared.column_sums[parity];
+        auto &of_finisher = shared.finisher_sums[parity];
         of_finisher[finisher][threadIdx.x % WARP] = sums;
         sync_threads<FINISHER_THREADS>();
         for (int i = threadIdx.x % GROUP_THREADS; i < TILE_N; i += FINISHER_THREADS) {
@@ -189,27 +115,28 @@ struct Block {
         }
     }
 
+    DEVICE void add_consumer_sums(int finisher, Pack<float, PACK> &sums) const {
+        for (int warp = finisher; warp < CONSUMER_WARPS; warp += FINISHERS) {
+            const Pack<float, PACK> theirs = shared.consumer_sums[warp][threadIdx.x % WARP];
+#pragma unroll
+            for (int i = 0; i < PACK; i++) sums.values[i] += theirs.values[i];
+        }
+    }
+
     DEVICE void finish(int finisher) const {
+        const int left_over = WARP_BATCHES - job.own_batches;
+        const Share share{job.own_batches, left_over, finisher, CONSUMER_WARPS * left_over,
+                          FINISHERS};
         job.schedule.for_each_tile([&](Tile tile, uint32_t parity) {
-            Strip strip = strip_of(tile, finisher); if (job.lab_skip == 1) strip.rows = 0;
-            Pack<float, PACK> sums = {};
             if constexpr (BACKWARD) {
-                if (job.lab_skip == 0) prefetch_saved(tile);
+                prefetch_saved(tile);
             } else {
                 shared.columns.fetch(threadIdx.x % GROUP_THREADS, FINISHER_THREADS, nullptr,
                                      job.forward, tile.left, job.n, parity);
             }
             shared.tile_handoff.begin_reading(parity);
-            with_activation(BACKWARD ? job.backward.activation : job.forward.activation,
-                            [&](auto chosen) {
-                                if constexpr (chosen.value == QV_ACTIVATION_NONE) {
-                                    // Such layers go to cuBLASLt.
-                                } else if constexpr (BACKWARD) {
-                                    finish_backward<chosen.value>(strip, sums);
-                                } else {
-                                    finish_forward<chosen.value>(strip);
-                                }
-                            });
+            Pack<float, PACK> sums = finish_share(tile, share);
+            if (BACKWARD) add_consumer_sums(finisher, sums);
             shared.tile_handoff.end_reading();
             if (BACKWARD && job.slab_sums) write_column_sums(tile, finisher, sums, parity);
         });
@@ -240,18 +167,17 @@ template <bool BACKWARD>
 cudaError_t launch_dense(const qv_gpu *gpu, const qv_gemm &gemm, const qv_hopper_plan &plan,
                          const qv_layer_output &forward, const qv_activation_gradient &backward,
                          float *slab_sums) {
-    Job job{{},          {},          Schedule(plan, gemm.m, gemm.n),
-            int(gemm.m), int(gemm.n), int(gemm.k),
-            forward,     backward, slab_sums, lab("SKIP", 0)};
- QV_RETURN_ON_ERROR(
+    Job job{{},          {},          Schedule(plan, gemm.m, gemm.n), int(gemm.m),
+            int(gemm.n), int(gemm.k), plan.own_rows / BATCH_ROWS,     forward,
+            backward,    slab_sums};
+    QV_RETURN_ON_ERROR(
         map_matrix(&job.a, gemm.a, gemm.m, 2 * gemm.k, 2 * gemm.a_pitch, TILE_M / plan.cluster_n));
     QV_RETURN_ON_ERROR(
         BACKWARD ? map_matrix(&job.b, gemm.b, gemm.k, 2 * gemm.n, 2 * gemm.b_pitch, BOX_SIDE)
                  : map_matrix(&job.b, gemm.b, gemm.n, 2 * gemm.k, 2 * gemm.b_pitch,
                               TILE_N / plan.cluster_m));
     return with_16_bit_type(gemm.dtype, [&](auto type) {
-        if constexpr (std::is_same_v<decltype(type), bf16>) if (lab("V", 0) == 1) return launch_blocks<Block<bf16, BACKWARD, 8>>(gpu, job);
- return launch_blocks<Block<decltype(type), BACKWARD, 4>>(gpu, job);
+        return launch_blocks<Block<decltype(type), BACKWARD>>(gpu, job);
     });
 }
 

@@ -83,8 +83,8 @@ struct Block {
                                      int(product.n));
         wait_for_previous_kernel();
         const Work todo = work();
- const int stages = __shfl_sync(ALL_LANES, todo.integer_stages, 0);
- const int steps = __shfl_sync(ALL_LANES, todo.float_steps, 0);
+        const int stages = __shfl_sync(ALL_LANES, todo.integer_stages, 0);
+        const int steps = __shfl_sync(ALL_LANES, todo.float_steps, 0);
         job.schedule.for_each_tile([&](Tile tile, uint32_t parity) {
             const int top = tile.top + warp * SLOT_ROWS;
             const int64_t rows[2] = {min64(top + lane / 4, product.m - 1),
@@ -100,7 +100,6 @@ struct Block {
             loop.template multiply<T>(sums, group, steps / PANEL_STEPS);
             if (steps % PANEL_STEPS)
                 loop.template multiply_partly<T>(sums, group, steps % PANEL_STEPS);
-            
 
             shared.columns.begin_reading(parity);
             writer.write(top, tile.left, [&](int j, int h) {
@@ -138,7 +137,7 @@ cudaError_t map_operands(Job &job, const qv_hopper_plan &plan) {
     QV_RETURN_ON_ERROR(
         map_matrix(&job.b, product.b.codes, product.n, product.k, product.b.pitch, b_rows));
     if (product.outliers.x) {
- const int64_t panels = ceil_div(product.k, QV_PANEL_COLUMNS);
+        const int64_t panels = ceil_div(product.k, QV_PANEL_COLUMNS);
         QV_RETURN_ON_ERROR(map_matrix(&job.gathered_x, product.outliers.gathered_x,
                                       panels * product.m, ROW_BYTES, ROW_BYTES, a_rows));
         QV_RETURN_ON_ERROR(map_matrix(&job.gathered_weight, product.outliers.gathered_weight,
@@ -152,13 +151,7 @@ cudaError_t map_operands(Job &job, const qv_hopper_plan &plan) {
 
 QV_LAUNCHER qv_launch_hopper_product(const qv_gpu *gpu, const qv_scaled_product *product,
                                      const qv_hopper_plan *plan) {
-    Job job{{},
-            {},
-            {},
-            {},
-            {},
-            *product,
-            Schedule(*plan, product->m, product->n)};
+    Job job{{}, {}, {}, {}, {}, *product, Schedule(*plan, product->m, product->n)};
     QV_RETURN_ON_ERROR(map_operands(job, *plan));
     return with_16_bit_type(product->dtype, [&](auto type) {
         using T = decltype(type);

@@ -5,7 +5,9 @@
 typedef struct qv_hopper_plan {
     int tile_m, tile_n;
     int cluster_m, cluster_n;
-    
+    int own_rows; /* float layer: those of its 16 that a multiplying warp also activates; in fours
+                   */
+
 } qv_hopper_plan;
 
 /* The float layer has one tile shape. */

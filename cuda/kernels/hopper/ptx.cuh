@@ -53,8 +53,9 @@ DEVICE void publish_barriers() {
     cluster_meet();
 }
 
+// By whole warps.
 DEVICE void cluster_sync() {
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    asm volatile("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;" ::: "memory");
 }
 
 // Four floats at this address in another block of the cluster.

@@ -4,7 +4,8 @@
 
 #include "kernels/common/launch.cuh"
 #include "kernels/hopper/plan.h"
-#include "lab.h"
+
+constexpr int BAND_ROWS = 2048;
 
 struct Tile {
     int top, left;
@@ -19,7 +20,7 @@ struct Schedule {
         : tile_m(plan.tile_m), tile_n(plan.tile_n), cluster_m(plan.cluster_m),
           cluster_n(plan.cluster_n), patches_down(int(ceil_div(m, tile_m * cluster_m))),
           patches_across(int(ceil_div(n, tile_n * cluster_n))),
-          band(lab("BAND", 2048) / (tile_m * cluster_m)) {}
+          band(BAND_ROWS / (tile_m * cluster_m)) {}
 
     __host__ __device__ int cluster_size() const { return cluster_m * cluster_n; }
     __host__ __device__ int patches() const { return patches_down * patches_across; }

@@ -9,22 +9,23 @@
 
 #include "kernels/common/launch.cuh"
 
-// A matrix of bytes, moved in swizzled boxes of 128 bytes by `box_rows`. Reads outside it give zeros.
+// A matrix of bytes, moved in swizzled boxes of 128 bytes by `box_rows`. Reads outside it give
+// zeros.
 inline cudaError_t map_matrix(CUtensorMap *map, const void *data, int64_t rows, int64_t row_bytes,
                               int64_t pitch_bytes, int box_rows) {
     static std::atomic<void *> encoder;
     void *function = encoder.load(std::memory_order_relaxed);
     if (!function) {
-        QV_RETURN_ON_ERROR(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
-                                                            cudaEnableDefault, nullptr));
+        QV_RETURN_ON_ERROR(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
+                                                            12000, cudaEnableDefault, nullptr));
         if (!function) return cudaErrorNotSupported;
         encoder.store(function, std::memory_order_relaxed);
     }
     const cuuint64_t extents[2] = {cuuint64_t(row_bytes), cuuint64_t(rows)}, pitch = pitch_bytes;
     const cuuint32_t box[2] = {128, cuuint32_t(box_rows)}, steps[2] = {1, 1};
     const CUresult result = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function)(
-        map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void *>(data), extents, &pitch, box, steps,
-        CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+        map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, const_cast<void *>(data), extents, &pitch, box,
+        steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }

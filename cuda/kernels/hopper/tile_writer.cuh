@@ -13,14 +13,17 @@ struct WarpSlots {
 };
 
 // Whether a slot can go to y as it is, by TMA.
-__host__ __device__ inline bool stores_by_tma(const qv_layer_output &output, int64_t n, int tile_n) {
-    return tile_n >= SLOT_COLUMNS && output.activation == QV_ACTIVATION_NONE && packs_are_whole(n, output.y);
+__host__ __device__ inline bool stores_by_tma(const qv_layer_output &output, int64_t n,
+                                              int tile_n) {
+    return tile_n >= SLOT_COLUMNS && output.activation == QV_ACTIVATION_NONE &&
+           packs_are_whole(n, output.y);
 }
 
 template <class T, int TILE_N>
 class TileWriter {
   public:
-    DEVICE TileWriter(WarpSlots &slots, const CUtensorMap &map, const qv_layer_output &output, int m, int n)
+    DEVICE TileWriter(WarpSlots &slots, const CUtensorMap &map, const qv_layer_output &output,
+                      int m, int n)
         : slots(slots), map(map), output(output), m(m), n(n) {}
 
     // pair(j, h) gives z, rounded and packed, for this lane's words 4 j + 2 h and the next.
@@ -65,10 +68,12 @@ class TileWriter {
         const bool whole = packs_are_whole(n, output.y, output.z);
 #pragma unroll 1
         for (int i = threadIdx.x % WARP; i < SLOT_ROWS * WIDTH / PACK; i += WARP) {
-            const int row = i / (WIDTH / PACK), pack = i % (WIDTH / PACK), column = left + pack * PACK;
+            const int row = i / (WIDTH / PACK), pack = i % (WIDTH / PACK),
+                      column = left + pack * PACK;
             if (top + row >= m) break;
             store_outputs(output, int64_t(top + row) * n + column,
-                          load_pack<T, PACK>(reinterpret_cast<const T *>(slot + offset(row, pack))), n - column, whole);
+                          load_pack<T, PACK>(reinterpret_cast<const T *>(slot + offset(row, pack))),
+                          n - column, whole);
         }
     }
 };

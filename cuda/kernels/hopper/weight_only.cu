@@ -9,7 +9,6 @@
 #include "kernels/hopper/tensor_map.cuh"
 #include "kernels/hopper/wgmma.cuh"
 #include "kernels/int8.h"
-#include "lab.h"
 
 namespace {
 
@@ -150,20 +149,15 @@ struct Block {
             biases[i] = bias_of(job.args.output, feature);
         }
         if (warp < CONSUMER_WARPS) multiply(warp);
-        if (job.split == 1) {
-            __syncthreads();
-        } else {
-            cluster_sync();
-        }
+        __syncthreads();
+        if (job.split > 1) cluster_sync();
         finish(warp, scales, biases);
         cluster_meet(); // other blocks may still be reading this one's sums
     }
 };
 
-// Two blocks fit an SM, so that the next layer's can start fetching while this one's work.
 template <class T, int ROWS, int STAGES>
-__global__ void __launch_bounds__(THREADS, ROWS <= 64 ? 2 : 1)
-    weight_only(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(THREADS, 1) weight_only(const __grid_constant__ Job job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) uint8_t shared[];
     using Kernel = Block<T, ROWS, STAGES>;
@@ -171,16 +165,19 @@ __global__ void __launch_bounds__(THREADS, ROWS <= 64 ? 2 : 1)
 #endif
 }
 
+// A cluster lies within one group of 16 to 18 SMs, and all clusters should run at once.
+int blocks_a_tile(const qv_gpu *gpu, int64_t tiles, int64_t k) {
+    int split = int(min64(MAX_SPLIT, k / ROW_BYTES));
+    while (split > 2 && tiles > 16 / split * (gpu->sm_count / 18)) split--;
+    return split > 1 && split * tiles <= gpu->sm_count ? split : 1;
+}
+
 template <class T, int ROWS, int STAGES>
 cudaError_t launch_rows(const qv_gpu *gpu, const qv_int8_linear_args &args) {
     const qv_int8_layer &layer = args.layer;
     const int64_t tiles = ceil_div(layer.n, FEATURES);
-    Job job{{}, {}, args, 1, int((int64_t(lab("PF", 8)) << 20) / (layer.n * ROW_BYTES))};
-    while (job.split < MAX_SPLIT && 2 * job.split * tiles <= gpu->sm_count &&
-           2 * job.split * ROW_BYTES <= layer.k)
-        job.split *= 2;
-    job.split = lab("SPLIT", job.split);
-    job.prefetch_blocks /= job.split;
+    const int split = blocks_a_tile(gpu, tiles, layer.k);
+    Job job{{}, {}, args, split, int(EARLY_WEIGHT_BYTES / (layer.n * ROW_BYTES * split))};
     QV_RETURN_ON_ERROR(map_matrix(&job.codes, layer.codes, layer.n, layer.k, layer.k, FEATURES));
     QV_RETURN_ON_ERROR(map_matrix(&job.x, args.x, layer.m, 2 * layer.k, 2 * layer.k, ROWS));
     return launch(gpu,
@@ -194,10 +191,8 @@ cudaError_t launch_rows(const qv_gpu *gpu, const qv_int8_linear_args &args) {
 QV_LAUNCHER qv_launch_hopper_weight_only(const qv_gpu *gpu, const qv_int8_linear_args *args) {
     return with_16_bit_type(args->layer.dtype, [&](auto type) {
         using T = decltype(type);
-        if (args->layer.m <= 32 && lab("V", 0) == 1) return launch_rows<T, 32, 8>(gpu, *args);
-        if (args->layer.m <= 32) return launch_rows<T, 32, 4>(gpu, *args);
-        if (args->layer.m <= 64 && lab("V", 0) == 1) return launch_rows<T, 64, 6>(gpu, *args);
-        if (args->layer.m <= 64) return launch_rows<T, 64, 3>(gpu, *args);
+        if (args->layer.m <= 32) return launch_rows<T, 32, 8>(gpu, *args);
+        if (args->layer.m <= 64) return launch_rows<T, 64, 6>(gpu, *args);
         return launch_rows<T, QV_HOPPER_BATCH_ROWS, 4>(gpu, *args);
     });
 }
