@@ -1,7 +1,6 @@
 #include "hopper_plan.h"
 
 #include "kernels/common/sizes.h"
-#include "lab.h"
 
 #define MAX_LINES (INT64_C(1) << 24) /* well within the kernels' 32-bit coordinates */
 
@@ -13,6 +12,9 @@
 
 /* An element-wise pass takes as long as this much more depth in a 16-bit product. */
 #define DEPTH_OF_A_PASS 400
+
+/* Below this, the spare warps can't finish a gradient's tile while the next is multiplied. */
+#define SHALLOW_DEPTH 2048
 
 static const struct {
     int m, n;
@@ -70,7 +72,7 @@ bool qv_plan_hopper_dense(const qv_gpu *gpu, const qv_gemm *gemm, qv_activation 
     }
     *plan = (qv_hopper_plan){.tile_m = QV_DENSE_TILE_M, .tile_n = QV_DENSE_TILE_N};
     pair_up(plan, gemm->m, gemm->n);
-    plan->own_rows = lab(gemm->b_transposed ? "F" : "B", gemm->k < 2048 ? 8 : 0);
+    if (!gemm->b_transposed && gemm->k < SHALLOW_DEPTH) plan->own_rows = 8;
     /* cuBLASLt has tiles for every shape. Ours pay while the part of them that lies empty, last
      * wave included, costs less than the pass that they save. */
     const int64_t tile_count = ceil_div(gemm->m, plan->tile_m) * ceil_div(gemm->n, plan->tile_n);

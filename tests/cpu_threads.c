@@ -57,7 +57,7 @@ static bool solves(const problem *p, qv_parallel_for host_pool, int rounds) {
 
 static const qv_parallel_for own_pool = {NULL, NULL};
 
-TEST_ON(ON_ONE_TARGET, threads_that_have_gone_to_sleep_come_back) {
+TEST_ON(ON_ONE_CPU_TIER, threads_that_have_gone_to_sleep_come_back) {
     const problem p = new_problem();
     for (int round = 0; round < ROUNDS; round++) {
         CHECK(solves(&p, own_pool, 1));
@@ -82,7 +82,7 @@ static void run_backwards(void *user, int32_t workers, void (*work)(void *job, i
     }
 }
 
-TEST_ON(ON_ONE_TARGET, a_hosts_threads_serve_and_may_call_back_in) {
+TEST_ON(ON_ONE_CPU_TIER, a_hosts_threads_serve_and_may_call_back_in) {
     const problem p = new_problem();
     host h = {.nested = &p};
     CHECK(solves(&p, (qv_parallel_for){run_backwards, &h}, 1));
@@ -115,7 +115,7 @@ static void expect_solved(pthread_t thread) {
     CHECK(pthread_join(thread, &solved) == 0 && solved != NULL);
 }
 
-TEST_ON(ON_ONE_TARGET, several_threads_call_at_once) {
+TEST_ON(ON_ONE_CPU_TIER, several_threads_call_at_once) {
     problem p = new_problem();
     pthread_t callers[CALLERS];
     for (int i = 0; i < CALLERS; i++)
@@ -145,7 +145,7 @@ static int check_in_child(const problem *p) {
 }
 
 /* Not named for threads: neither ThreadSanitizer nor qemu-user lets such a child start any. */
-TEST_ON(ON_ONE_TARGET, a_child_forked_from_a_busy_parent_starts_its_own_pool_when_needed) {
+TEST_ON(ON_ONE_CPU_TIER, a_child_forked_from_a_busy_parent_starts_its_own_pool_when_needed) {
     if (target.small) skip_test("emulators and sanitizers don't support fork with threads");
     problem p = new_problem();
     for (int round = 0; round < ROUNDS; round++) {
@@ -161,7 +161,7 @@ TEST_ON(ON_ONE_TARGET, a_child_forked_from_a_busy_parent_starts_its_own_pool_whe
     }
 }
 
-TEST_ON(ON_ONE_TARGET, the_default_thread_count_follows_the_affinity_mask) {
+TEST_ON(ON_ONE_CPU_TIER, the_default_thread_count_follows_the_affinity_mask) {
     cpu_set_t all, one;
     CPU_ZERO(&one);
     CPU_SET(sched_getcpu(), &one);
@@ -187,7 +187,7 @@ static const char *make_path(const char *root, const char *name, const char *tex
     return defer(remove_path, path);
 }
 
-TEST_ON(ON_ONE_TARGET, the_default_thread_count_follows_the_tightest_cgroup_quota) {
+TEST_ON(ON_ONE_CPU_TIER, the_default_thread_count_follows_the_tightest_cgroup_quota) {
     char *root = defer(free, strdup(P_tmpdir "/quaver-cgroup-XXXXXX"));
     if (!root || !mkdtemp(root)) abandon_test("no temporary folder");
     defer(remove_path, root);

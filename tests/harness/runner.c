@@ -131,11 +131,10 @@ static double seconds(void) {
 }
 
 static void run_on_target(test_entry *test) {
-    if (test->done || (test->kind == ON_CPU_TIERS && target.cuda) ||
-        (test->kind == ON_GPUS && !target.cuda))
-        return;
+    const bool needs_cpu = test->kind == ON_CPU_TIERS || test->kind == ON_ONE_CPU_TIER;
+    if (test->done || (target.cuda ? needs_cpu : test->kind == ON_GPUS)) return;
     running = test;
-    test->done = test->kind == ON_ONE_TARGET;
+    test->done = test->kind == ON_ONE_TARGET || test->kind == ON_ONE_CPU_TIER;
     if (test->kind == ON_REQUEST && !flags.large) {
         report("SKIP", "needs --large, on every target");
         test->done = true;

@@ -8,6 +8,7 @@ typedef enum test_kind {
     ON_EVERY_TARGET,
     ON_CPU_TIERS,
     ON_GPUS,
+    ON_ONE_CPU_TIER,
     ON_ONE_TARGET, /* what it checks doesn't depend on the target */
     ON_REQUEST     /* on every target, with --large only */
 } test_kind;

@@ -1,8 +1,8 @@
 // A 16-bit product with its activation, or with the activation's gradient, on Hopper.
 //
 // The consumers leave the rounded tile in shared memory and go on to the next, while three finisher
-// warps activate and store it. Beside a running product those get little of the shared memory's
-// bandwidth, so where the product is shallow the consumers first finish some rows themselves.
+// warps activate and store it. Their loads queue behind the product's, so where a gradient's
+// product is shallow the consumers first finish some rows themselves.
 #include "kernels/hopper/handoff.cuh"
 #include "kernels/hopper/main_loop.cuh"
 #include "kernels/hopper/tensor_map.cuh"
@@ -82,24 +82,15 @@ struct Block {
                     shared_address(&shared.tile.at(16 * warp + lane % 16, j + lane / 16)),
                     {pair(j, 0), pair(j, 1), pair(j + 1, 0), pair(j + 1, 1)});
             }
-            if (!BACKWARD) shared.columns.end_reading();
-            __syncwarp();
-            const Pack<float, PACK> column_sums =
-                finish_share(tile, {0, own, warp * own, (warp + 1) * own, 1});
-            if (BACKWARD) shared.consumer_sums[warp][lane] = column_sums;
+            if constexpr (BACKWARD) {
+                __syncwarp();
+                shared.consumer_sums[warp][lane] =
+                    finish_share(tile, {0, own, warp * own, (warp + 1) * own, 1});
+            } else {
+                shared.columns.end_reading();
+            }
             shared.tile_handoff.end_writing();
         });
-    }
-
-    DEVICE void prefetch_saved(Tile tile) const {
-        const int columns = min(TILE_N, job.n - tile.left), bottom = min(tile.top + TILE_M, job.m);
-        if (!job.backward.z || columns <= 0) return;
-        for (int row = tile.top + threadIdx.x % GROUP_THREADS; row < bottom;
-             row += FINISHER_THREADS) {
-            prefetch_to_l2(static_cast<const T *>(job.backward.z) + int64_t(row) * job.n +
-                               tile.left,
-                           columns * sizeof(T));
-        }
     }
 
     DEVICE void write_column_sums(Tile tile, int finisher, const Pack<float, PACK> &sums,
@@ -128,9 +119,7 @@ struct Block {
         const Share share{job.own_batches, left_over, finisher, CONSUMER_WARPS * left_over,
                           FINISHERS};
         job.schedule.for_each_tile([&](Tile tile, uint32_t parity) {
-            if constexpr (BACKWARD) {
-                prefetch_saved(tile);
-            } else {
+            if constexpr (!BACKWARD) {
                 shared.columns.fetch(threadIdx.x % GROUP_THREADS, FINISHER_THREADS, nullptr,
                                      job.forward, tile.left, job.n, parity);
             }

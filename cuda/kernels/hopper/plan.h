@@ -5,8 +5,7 @@
 typedef struct qv_hopper_plan {
     int tile_m, tile_n;
     int cluster_m, cluster_n;
-    int own_rows; /* float layer: those of its 16 that a multiplying warp also activates; in fours
-                   */
+    int own_rows; /* of a multiplying warp's 16 in a float gradient, those that it also finishes */
 
 } qv_hopper_plan;
 

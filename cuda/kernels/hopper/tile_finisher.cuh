@@ -23,9 +23,11 @@ struct StagedTile {
 // is every `step`th of those, from `first` up to `end`.
 struct Share {
     int skipped, taken, first, end, step;
+    int reciprocal = 256 / max(taken, 1) + 1; // spares each batch a division
 
     DEVICE int row_of(int batch) const {
-        return (batch / taken * WARP_BATCHES + skipped + batch % taken) * BATCH_ROWS;
+        const int warp = batch * reciprocal >> 8;
+        return (warp * (WARP_BATCHES - taken) + skipped + batch) * BATCH_ROWS;
     }
 };
 
@@ -51,8 +53,8 @@ class TileFinisher {
             for (int r = 0; r < BATCH_ROWS; r++) {
                 if (first + r >= rows) continue;
                 const int64_t index = index_of(first + r);
-                if (output.z) store_pack(static_cast<T *>(output.z) + index, z[r]);
-                store_pack(static_cast<T *>(output.y) + index, y[r]);
+                if (output.z) store(output.z, index, z[r]);
+                store(output.y, index, y[r]);
                 if (A == QV_ACTIVATION_RELU && output.mask)
                     output.mask[index / PACK] = positive_bits(to_floats(z[r]));
             }
@@ -83,7 +85,7 @@ class TileFinisher {
 #pragma unroll
             for (int r = 0; r < BATCH_ROWS; r++) {
                 if (first + r >= rows) continue;
-                store_pack(static_cast<T *>(output.grad_z) + index_of(first + r), grads[r]);
+                store(output.grad_z, index_of(first + r), grads[r]);
 #pragma unroll
                 for (int i = 0; i < PACK; i++) sums.values[i] += to_float(grads[r].values[i]);
             }
@@ -104,6 +106,21 @@ class TileFinisher {
     static DEVICE int lane() { return threadIdx.x % WARP; }
     DEVICE int64_t index_of(int row) const { return corner + int64_t(row) * n; }
 
+    // What passes through once is the first to leave L2, which keeps the operands there.
+    static DEVICE void store(void *matrix, int64_t index, const Pack<T, PACK> &pack) {
+        uint4 words;
+        memcpy(&words, &pack, sizeof words);
+        __stcs(reinterpret_cast<uint4 *>(static_cast<T *>(matrix) + index), words);
+    }
+
+    static DEVICE Pack<T, PACK> load(const void *matrix, int64_t index) {
+        const uint4 words =
+            __ldcs(reinterpret_cast<const uint4 *>(static_cast<const T *>(matrix) + index));
+        Pack<T, PACK> pack;
+        memcpy(static_cast<void *>(&pack), &words, sizeof pack);
+        return pack;
+    }
+
     template <qv_activation A>
     DEVICE Saved load_saved(const Share &share, int batch,
                             const qv_activation_gradient &output) const {
@@ -115,8 +132,7 @@ class TileFinisher {
             if (A == QV_ACTIVATION_RELU && output.mask) {
                 saved.masks[r] = output.mask[index_of(first + r) / PACK];
             } else {
-                saved.z[r] =
-                    load_pack<T, PACK>(static_cast<const T *>(output.z) + index_of(first + r));
+                saved.z[r] = load(output.z, index_of(first + r));
             }
         }
         return saved;
