@@ -39,7 +39,8 @@ def _attach_adapters(
     model: nn.Module, device: torch.device, undo: contextlib.ExitStack
 ) -> list[torch.Tensor]:
     """The same bf16 adapters for every model, on all its linear layers. As hooks, they come off."""
-    generator, parameters = torch.Generator(device).manual_seed(0), []
+    generator = torch.Generator(device).manual_seed(0)
+    parameters: list[torch.Tensor] = []
     for layer in model.modules():
         if isinstance(layer, nn.Linear):
             shapes = (RANK, layer.in_features), (layer.out_features, RANK)
