@@ -3,6 +3,7 @@
 from quaver.torch import functional, optim
 from quaver.torch._convert import quantize_
 from quaver.torch._files import load, save
+from quaver.torch._fsdp import fully_shard
 from quaver.torch._fused import FusedDense, FusedMLP
 from quaver.torch._guard import guard_checkpoints
 from quaver.torch._int8_linear import Int8Linear
@@ -11,6 +12,7 @@ __all__ = [
     "FusedDense",
     "FusedMLP",
     "Int8Linear",
+    "fully_shard",
     "functional",
     "guard_checkpoints",
     "load",

@@ -4,8 +4,6 @@ import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from itertools import islice, repeat
-from operator import is_
 from typing import Any, ClassVar, TypedDict, Unpack
 
 import torch
@@ -17,14 +15,14 @@ from quaver._names import choice_index
 from quaver._optimizer import check_options, entry_seed
 from quaver.errors import ArgumentError, CheckpointError, DeviceError, QuaverError
 from quaver.torch._host import uncompiled
-from quaver.torch.optim import _checkpoint
+from quaver.torch._shards import local, split_dimensions
+from quaver.torch.optim import _checkpoint, _sharded_state, _sharded_step
+from quaver.torch.optim._columns import rows_by_device, state_columns, states_of
 from quaver.torch.optim._state import (
     Group,
     State,
     StateMaker,
-    extras_of,
     record_current_stream,
-    slots_of,
 )
 
 Options = dict[str, Any]
@@ -68,6 +66,7 @@ _SHARED_DEFAULTS = SharedOptions(
     capturable=True,
 )
 _UNSUPPORTED = ("amsgrad", "centered", "differentiable")
+_SHARD_SEED_BIT = 44  # above a position and a small seed
 _NOT_RESUMED = ("params", "offload", "update_chunk_size")  # they suit the machine, not the run
 
 
@@ -144,16 +143,31 @@ class Optimizer8bit(Optimizer):
         fresh: dict[Tensor, State] = {}
         tables: dict[torch.device, list[Options]] = defaultdict(list)
         offloaded: dict[torch.device, list[State]] = defaultdict(list)
+        owners: dict[torch.device, list[Tensor]] = defaultdict(list)
+        sharded: set[torch.device] = set()
         first_position = stepped = 0
         for group in self.param_groups:
-            for params, grads, positions in _by_device(group["params"], first_position):
+            for params, grads, positions, has_shards in rows_by_device(
+                group["params"], first_position
+            ):
                 device = params[0].device
-                table, states = self._table(group, params, self._states(params, stepped), fresh)
+                table, states = self._table(
+                    group, params, states_of(self.state, params, stepped), fresh
+                )
                 stepped += len(params)
                 table["grad"] = grads
+                if has_shards:
+                    sharded.add(device)
+                    table["param"] = list(map(local, params))
+                    table["grad"] = list(map(_sharded_step.local_gradient, params, grads))
+                    shards = zip(positions, map(_sharded_step.shard_number, params), strict=True)
+                    positions = [
+                        position + (shard << _SHARD_SEED_BIT) for position, shard in shards
+                    ]
                 if group["stochastic_rounding"]:
                     table["seed"] = [entry_seed(group["seed"], each) for each in positions]
                 tables[device].append(table)
+                owners[device] += params
                 if group["offload"] and device.type == "cuda":
                     offloaded[device] += states
             first_position += len(group["params"])
@@ -163,23 +177,18 @@ class Optimizer8bit(Optimizer):
         for device, entries in tables.items():
             if device in offloaded:
                 self._announce_stream(offloaded[device], device, bool(fresh))
-            cached = entries, self._column_caches[device]
-            _native.ops["optimizer_step"](None, cached, self._with_tensors(step_options, device))
-            for table in entries:
-                torch.autograd.graph.increment_version(table["param"])
+            options = self._with_tensors(step_options, device)
+            if device in sharded and _sharded_step.needs_norms(entries, options):
+                _sharded_step.step_with_shared_norms(entries, owners[device], options)
+            else:
+                _native.ops["optimizer_step"](None, (entries, self._column_caches[device]), options)
+            torch.autograd.graph.increment_version(owners[device])
             if fresh:
                 self.state.update(pair for pair in fresh.items() if pair[0].device == device)
 
     @functools.cached_property
     def _column_caches(self) -> dict[torch.device, object]:
         return defaultdict(_native.column_cache)
-
-    def _states(self, params: list[Tensor], start: int) -> list[State]:
-        """Hashing a tensor runs Python, so first see if `state` has them in order from `start`."""
-        stop = start + len(params)
-        if stop <= len(self.state) and all(map(is_, islice(self.state, start, stop), params)):
-            return list(islice(self.state.values(), start, stop))
-        return list(map(self.state.get, params, repeat({})))
 
     def _table(
         self, group: Group, params: list[Tensor], states: list[State], fresh: dict[Tensor, State]
@@ -190,7 +199,7 @@ class Optimizer8bit(Optimizer):
         if isinstance(lr, Tensor) and not lr.is_cpu:
             options["lr"], options["lr_tensor"] = None, lr.to(params[0].device, torch.float32)
         try:
-            columns = _state_columns(states, options)
+            columns = state_columns(states, options)
         except KeyError:
             if params[0].is_cuda and torch.cuda.is_current_stream_capturing():
                 raise ArgumentError(
@@ -200,7 +209,7 @@ class Optimizer8bit(Optimizer):
             pairs = zip(states, params, strict=True)
             states = [maker.complete(state, param, group, options) for state, param in pairs]
             fresh.update(zip(params, states, strict=True))
-            columns = _state_columns(states, options)
+            columns = state_columns(states, options)
         # The parameters come first: they tell the extension that host state may be pinned.
         return {"param": params, "options": options, **columns}, states
 
@@ -230,8 +239,17 @@ class Optimizer8bit(Optimizer):
             torch.cuda.synchronize(device)
 
     def state_dict(self) -> dict[str, Any]:
+        """The state of a sharded parameter comes as DTensors, for torch.distributed.checkpoint."""
         self._wait_for_offloaded_state()
-        return super().state_dict()
+        packed = super().state_dict()
+        states = packed["state"]
+        for group, saved in zip(self.param_groups, packed["param_groups"], strict=True):
+            for param, key in zip(group["params"], saved["params"], strict=True):
+                if key in states and split_dimensions(param):
+                    states[key] = _sharded_state.export_state(
+                        states[key], param, self._options(group)
+                    )
+        return packed
 
     def __getstate__(self) -> dict[str, Any]:
         self._wait_for_offloaded_state()
@@ -243,7 +261,7 @@ class Optimizer8bit(Optimizer):
         for group in self.param_groups:
             for param in filter(self.state.get, group["params"]):
                 options = self._options(group)
-                placed = _checkpoint.read_state(self.state[param], param, group, options)
+                placed = _checkpoint.read_state(self.state[param], local(param), group, options)
                 self.state[param] = maker.complete(placed, param, group, options)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -295,7 +313,8 @@ class Optimizer8bit(Optimizer):
             if not saved_state:
                 continue
             try:
-                placed = _checkpoint.read_state(saved_state, param, group, options)
+                own_part = _sharded_state.import_state(saved_state, param, options)
+                placed = _checkpoint.read_state(own_part, local(param), group, options)
             except QuaverError as error:
                 raise CheckpointError(f"the state of parameter {key}: {error}") from None
             if from_peer:
@@ -311,41 +330,3 @@ def _step_options(groups: Sequence[Group]) -> Options:
         if any(group[key] != options[field] for group in groups):
             raise ArgumentError(f"{key} applies to a whole step, so all groups must agree on it")
     return options
-
-
-def _by_device(
-    params: list[Tensor], first_position: int
-) -> list[tuple[list[Tensor], list[Any], Sequence[int]]]:
-    """For each device, the parameters that have a gradient, those, and their positions."""
-    grads = [param.grad for param in params]
-    gpus = list(map(Tensor.get_device, params))
-    positions = range(first_position, first_position + len(params))
-    if len(set(gpus)) == 1 and type(None) not in set(map(type, grads)):
-        return [(params, grads, positions)]
-    rows: dict[int, list[int]] = defaultdict(list)
-    for row, grad in enumerate(grads):
-        if grad is not None:
-            rows[gpus[row]].append(row)
-    return [
-        ([params[i] for i in each], [grads[i] for i in each], [positions[i] for i in each])
-        for each in rows.values()
-    ]
-
-
-def _state_columns(states: list[State], options: Options) -> Options:
-    """Raises KeyError if some state has yet to be made."""
-    slots = slots_of(options)
-    fields = {"step": "step", **{key: field for key, field, _ in extras_of(options)}}
-    required = *fields, *(slot.values for slot in slots)
-    keys = *required, *(slot.scales for slot in slots)
-    picked = _native.pick_columns(states, keys, len(required))
-    columns = {field: picked[key] for key, field in fields.items()}
-    for slot in slots:
-        for index, moment in enumerate(slot.moments):
-            for field, key in (moment, slot.values), (f"{moment}_scales", slot.scales):
-                columns[field] = _slices(picked[key], index) if slot.stack else picked[key]
-    return columns
-
-
-def _slices(column: list[Any], index: int) -> list[Any]:
-    return [None if tensor is None else (tensor, index) for tensor in column]

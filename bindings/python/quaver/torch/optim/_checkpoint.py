@@ -63,11 +63,13 @@ def read_state(saved: State, param: Tensor, group: Group, options: Mapping[str, 
         saved = {**saved, "trust": torch.tensor([float(saved[key]) for key in TRUST_KEYS]).float()}
     for key, _, length in extras_of(options):
         if key in saved:
-            state[key] = _tensor(saved, key, (length,), torch.float32).to(param.device, copy=True)
+            state[key] = checked_tensor(saved, key, (length,), torch.float32).to(
+                param.device, copy=True
+            )
     return state
 
 
-def _tensor(saved: State, key: str, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
+def checked_tensor(saved: State, key: str, shape: tuple[int, ...], *dtypes: torch.dtype) -> Tensor:
     tensor = saved.get(key)
     if not isinstance(tensor, Tensor) or tensor.is_meta:
         raise CheckpointError(f"{key} is missing")
@@ -79,8 +81,17 @@ def _tensor(saved: State, key: str, shape: tuple[int, ...], *dtypes: torch.dtype
     return tensor.detach()
 
 
+def saved_book(saved: State, slot: Slot) -> Tensor:
+    book = saved.get(slot.book_key)
+    if isinstance(book, Tensor) and book.ndim == 1:  # some versions built one that was too long
+        book = book[:_BOOK_SIZE]
+    return checked_tensor({slot.book_key: book}, slot.book_key, (_BOOK_SIZE,), torch.float32).cpu()
+
+
 def _read_slot(saved: State, slot: Slot, param: Tensor, block_size: int) -> dict[str, Tensor]:
-    values = _tensor(saved, slot.values, (*slot.stack, *param.shape), torch.uint8, torch.float32)
+    values = checked_tensor(
+        saved, slot.values, (*slot.stack, *param.shape), torch.uint8, torch.float32
+    )
     if values.dtype == torch.float32:
         if slot.scales in saved:
             raise CheckpointError(f"{slot.values} has scales but is float: its codes were cast")
@@ -89,30 +100,31 @@ def _read_slot(saved: State, slot: Slot, param: Tensor, block_size: int) -> dict
     shape = *slot.stack, block_count(param.numel(), block_size)
     whole_tensor_scale = slot.scales.replace("absmax", "max")
     if slot.scales not in saved and whole_tensor_scale in saved:
-        scales = _tensor(saved, whole_tensor_scale, (1,), torch.float32).expand(shape)
+        scales = checked_tensor(saved, whole_tensor_scale, (1,), torch.float32).expand(shape)
     else:
-        scales = _tensor(saved, slot.scales, shape, torch.float32)
+        scales = checked_tensor(saved, slot.scales, shape, torch.float32)
 
-    book = saved.get(slot.book_key)
-    if isinstance(book, Tensor) and book.ndim == 1:  # some versions built one that was too long
-        book = book[:_BOOK_SIZE]
-    book = _tensor({slot.book_key: book}, slot.book_key, (_BOOK_SIZE,), torch.float32).cpu()
+    book = saved_book(saved, slot)
     # Versions of one book differ in their last bits, which is no reason to round the state again.
     if not torch.allclose(book, ops.code_book(slot.book), rtol=1e-6, atol=0):
-        values, scales = _reencode(values.cpu(), scales.cpu(), book, slot, block_size)
+        values, scales = encode(
+            _decode(values.cpu(), scales.cpu(), book, block_size), slot, block_size
+        )
     return {slot.values: values, slot.scales: scales}
 
 
-def _reencode(
-    codes: Tensor, scales: Tensor, book: Tensor, slot: Slot, block_size: int
-) -> tuple[Tensor, Tensor]:
-    if scales.ndim > 1:
-        parts = [
-            _reencode(*pair, book, slot, block_size) for pair in zip(codes, scales, strict=True)
-        ]
-        return torch.stack([part[0] for part in parts]), torch.stack([part[1] for part in parts])
-    values = ops.blockwise_dequantize(codes, scales, block_size=block_size, book=book)
-    codes, scales, *_ = ops.blockwise_quantize(values, block_size=block_size, book=slot.book)
+def encode(values: Tensor, slot: Slot, block_size: int) -> tuple[Tensor, Tensor]:
+    """The codes and scales of a slot's float values."""
+    rows = values if slot.stack else values[None]
+    parts = [ops.blockwise_quantize(row, block_size=block_size, book=slot.book) for row in rows]
+    codes = torch.stack([part.codes for part in parts]).view(values.shape)
+    scales = torch.stack([part.scales for part in parts])
     if slot.book == "unsigned":  # a positive second moment never takes code 0
         codes[(codes == 0) & (values > 0)] = 1
-    return codes, scales
+    return codes, scales if slot.stack else scales[0]
+
+
+def _decode(codes: Tensor, scales: Tensor, book: Tensor, block_size: int) -> Tensor:
+    if scales.ndim == 1:
+        return ops.blockwise_dequantize(codes, scales, block_size=block_size, book=book)
+    return torch.stack([_decode(*row, book, block_size) for row in zip(codes, scales, strict=True)])

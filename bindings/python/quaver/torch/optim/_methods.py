@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from quaver.errors import ArgumentError
 from quaver.torch import functional as ops
+from quaver.torch._shards import local
 from quaver.torch.optim._base import Optimizer8bit, Options, SharedOptions
 from quaver.torch.optim._state import Group, State
 
@@ -216,7 +217,7 @@ class LARS8bit(Optimizer8bit):
         if "absmax1" in state:
             block_size = group["block_size"]
             momentum = ops.blockwise_dequantize(momentum, state["absmax1"], block_size=block_size)
-        limit = _PEER_LARS_MAX_UNORM * param.detach().float().norm().item()
+        limit = _PEER_LARS_MAX_UNORM * local(param).detach().float().norm().item()
         norm = momentum.norm().item()
         factor = float(group["lr"]) * (limit / norm if norm > limit else 1.0)
         state["absmax1" if "absmax1" in state else "state1"].mul_(factor)

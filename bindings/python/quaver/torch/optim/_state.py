@@ -10,6 +10,7 @@ from torch import Tensor
 from quaver._names import Book
 from quaver._ops.blockwise import block_count
 from quaver._optimizer import NORM_HISTORY_LENGTH, TRUST_METHODS, moments_of
+from quaver.torch._shards import local
 from quaver.torch.functional import code_book
 
 State = dict[str, Any]
@@ -71,14 +72,14 @@ class StateMaker:
     def complete(
         self, state: State, param: Tensor, group: Group, options: Mapping[str, Any]
     ) -> State:
-        """`state` with zeros for all that it lacks."""
-        state = dict(state)
+        """`state` with zeros for all that it lacks. Of a sharded parameter, this rank's part."""
+        state, whole_size, param = dict(state), param.numel(), local(param)
         if "step" not in state:
             state["step"] = torch.zeros((), dtype=torch.int32, device=param.device)
         if "state1" in state:
             quantized = state["state1"].dtype == torch.uint8
         else:
-            quantized = group["optim_bits"] == 8 and param.numel() >= group["min_8bit_size"]
+            quantized = group["optim_bits"] == 8 and whole_size >= group["min_8bit_size"]
         for slot in slots_of(options):
             if slot.values not in state:
                 dtype = torch.uint8 if quantized else torch.float32

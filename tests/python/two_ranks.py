@@ -1,0 +1,367 @@
+"""What test_distributed.py runs on each of two ranks. A case compares them with one process.
+
+Usage: two_ranks.py RANK FOLDER DEVICE. Writes each case's traceback, or null, to FOLDER/RANK.json.
+"""
+
+import copy
+import datetime
+import functools
+import json
+import math
+import sys
+import traceback
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.checkpoint import state_dict as dcp_state
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.utils.checkpoint import checkpoint
+
+import quaver.torch as qt
+from quaver import errors
+from quaver.torch import optim
+from reference import all_equal, error, movement, parameters, set_gradients
+
+# Uneven, in whole blocks, with an empty shard, a vector, and one that isn't sharded.
+SIZES = (129, 64), (32, 256), (1, 4099), (4101,), (50, 100)
+RULES = {
+    "adamw": optim.AdamW8bit,
+    "clipped_adamw": functools.partial(optim.AdamW8bit, eps=0.01, max_grad_norm=1.0),
+    "percentile_sgd": functools.partial(optim.SGD8bit, momentum=0.5, percentile_clipping=5),
+    "lamb": functools.partial(optim.LAMB8bit, weight_decay=0.1, max_trust_ratio=1.5),
+    "clipped_lamb": functools.partial(
+        optim.LAMB8bit, eps=0.01, max_grad_norm=9.0, percentile_clipping=5, clamp_value=80
+    ),
+    "offloaded_lamb": functools.partial(optim.LAMB8bit, offload=True, update_chunk_size=5000),
+    "lars": functools.partial(
+        optim.LARS8bit, weight_decay=0.1, trust_coefficient=1.0, max_grad_norm=50.0
+    ),
+    "ademamix": functools.partial(optim.AdEMAMix8bit, eps=0.01, max_grad_norm=1.0),
+}
+
+
+def split(tensor, mesh, placement=None):
+    return distribute_tensor(tensor.detach(), mesh, [placement or Shard(0)], src_data_rank=None)
+
+
+def sharded_parameters(mesh, dtype=torch.float32, placement=None, sizes=SIZES):
+    *wholes, plain = parameters(sizes, mesh.device_type, dtype)
+    return [*(nn.Parameter(split(each, mesh, placement)) for each in wholes), plain]
+
+
+def run(optimizer, steps, spoil=lambda grads: None):
+    """Gives sharded and plain parameters the same gradients, which grow and differ by row."""
+    params = optimizer.param_groups[0]["params"]
+    for step in steps:
+        wholes = [torch.empty(p.shape, dtype=p.dtype, device=p.device) for p in params]
+        set_gradients(wholes, step, 1 + step)
+        grads = [each.grad for each in wholes]
+        for grad in grads:
+            grad[: len(grad) // 2] *= 3
+        spoil(grads)
+        for p, grad in zip(params, grads, strict=True):
+            p.grad = split(grad, p.device_mesh, *p.placements) if isinstance(p, DTensor) else grad
+        optimizer.step()
+    return params
+
+
+def gathered(tensors):
+    """By way of pickle, since gloo gathers no GPU tensor."""
+
+    def whole(tensor):
+        if not isinstance(tensor, DTensor):
+            return tensor.detach()
+        parts = [None, None]
+        dist.all_gather_object(parts, tensor.to_local().detach().cpu())
+        (placement,) = tensor.placements
+        return torch.cat(parts, placement.dim) if placement.is_shard() else parts[0]
+
+    return list(map(whole, tensors))
+
+
+def rule_follows_one_process(name, mesh, folder):
+    for bits, tolerance in (32, 1e-4), (8, 0.05):
+        make = functools.partial(RULES[name], lr=0.02, optim_bits=bits)
+        ours, single = make(sharded_parameters(mesh)), make(parameters(SIZES, mesh.device_type))
+        params, expected = run(ours, range(4)), run(single, range(4))
+        assert error(movement(gathered(params)), movement(expected)) < tolerance
+        if single.grad_norm is not None:
+            assert error(ours.grad_norm, single.grad_norm) < 1e-5
+        for mine, theirs in zip(ours.state.values(), single.state.values(), strict=True):
+            assert mine["state1"].dtype == theirs["state1"].dtype and mine["step"] == 4
+            for key in {"trust", "gnorm_vec"} & theirs.keys():
+                assert error(mine[key], theirs[key]) < tolerance
+    rows = ours.state[params[0]]["state1"].shape[-2]
+    assert rows == (65, 64)[dist.get_rank()]
+
+
+def shards_of_whole_blocks_change_no_bit(mesh, folder):
+    ours = run(optim.AdamW8bit(sharded_parameters(mesh)), range(3))
+    assert torch.equal(gathered(ours)[1], run(optim.AdamW8bit(parameters(SIZES)), range(3))[1])
+
+
+def other_placements(mesh, folder):
+    make = functools.partial(RULES["clipped_lamb"], lr=torch.tensor(0.02), optim_bits=32)
+    sizes = (64, 130), (7,)
+    expected = movement(run(make(parameters(sizes)), range(3)))
+    for placement in Shard(1), Replicate():
+        params = run(make(sharded_parameters(mesh, placement=placement, sizes=sizes)), range(3))
+        assert error(movement(gathered(params)), expected) < 1e-4
+    param = nn.Parameter(split(torch.zeros(4), mesh, Replicate()))
+    param.grad = DTensor.from_local(torch.ones(4), mesh, [Partial()])
+    optim.SGD8bit([param], lr=1.0).step()
+    assert (param.to_local() == -2).all()
+
+
+def bad_values_and_overflow(mesh, folder):
+    def spoil(grads):
+        grads[0][0, 0] = math.nan
+
+    make = functools.partial(RULES["clipped_lamb"], lr=0.02, optim_bits=32)
+    ours, single = make(sharded_parameters(mesh)), make(parameters(SIZES))
+    for optimizer in ours, single:
+        optimizer.grad_scale, optimizer.found_inf = torch.tensor(8.0), torch.tensor(0.0)
+    params, expected = run(ours, range(2), spoil), run(single, range(2), spoil)
+    assert error(movement(gathered(params)), movement(expected)) < 1e-4
+    before = copy.deepcopy([*gathered(params), *ours.state[params[0]].values()])
+    ours.found_inf.fill_(1)
+    assert all_equal([*gathered(run(ours, [2])), *ours.state[params[0]].values()], before)
+
+
+def shards_round_differently(mesh, folder):
+    param = nn.Parameter(split(torch.ones(2, 4096).bfloat16(), mesh))
+    param.grad = torch.ones_like(param)
+    optim.SGD8bit([param], lr=1e-3, stochastic_rounding=True).step()
+    first, second = gathered([param])[0]
+    assert not torch.equal(first, second) and param._version == 1
+
+
+def resuming_changes_no_bit(mesh, folder):
+    for name, placement in ("clipped_lamb", None), ("ademamix", None), ("adamw", Shard(1)):
+        sizes = SIZES if placement is None else ((64, 130), (7,))
+
+        def started(name=name, placement=placement, sizes=sizes):
+            model = nn.ParameterList(sharded_parameters(mesh, torch.bfloat16, placement, sizes))
+            return model, RULES[name](model.parameters(), lr=0.02, stochastic_rounding=True)
+
+        model, optimizer = started()
+        run(optimizer, range(2))
+        save(model, optimizer, folder / name)
+        twin = copy.deepcopy(optimizer)
+        resumed = load(*started(), folder / name)
+        expected = gathered(run(optimizer, range(2, 4)))
+        for each in resumed, twin:
+            assert all_equal(gathered(run(each, range(2, 4))), expected)
+
+
+def save(model, optimizer, folder):
+    weights, state = dcp_state.get_state_dict(model, optimizer)
+    dcp.save({"model": weights, "optimizer": state}, checkpoint_id=folder)
+
+
+def load(model, optimizer, folder, **options):
+    weights, state = dcp_state.get_state_dict(model, optimizer)
+    dcp.load({"model": weights, "optimizer": state}, checkpoint_id=folder, **options)
+    dcp_state.set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=state)
+    return optimizer
+
+
+def resuming_on_another_number_of_ranks(mesh, folder):
+    groups = [dist.new_group([rank]) for rank in range(2)]
+    alone = DeviceMesh.from_group(groups[dist.get_rank()], "cpu")
+    for name in "lamb", "ademamix":
+
+        def started(params, name=name):
+            model = nn.ParameterList(params)
+            return model, RULES[name](model.parameters(), lr=0.02)
+
+        model, optimizer = started(sharded_parameters(mesh))
+        run(optimizer, range(3))
+        save(model, optimizer, folder / name)
+        on_one = load(*started(sharded_parameters(alone)), folder / name, no_dist=True)
+
+        plain_model, plain = started(nn.Parameter(each.clone()) for each in gathered(model))
+        options = dcp_state.StateDictOptions(full_state_dict=True)
+        whole = dcp_state.get_optimizer_state_dict(model, optimizer, options=options)
+        dcp_state.set_optimizer_state_dict(plain_model, plain, whole)
+
+        _, on_two = started(copy.deepcopy(model))
+        on_two.load_state_dict(plain.state_dict())
+
+        expected = gathered(run(optimizer, range(3, 5)))
+        for params in (
+            [getattr(each, "_local_tensor", each) for each in run(on_one, range(3, 5))],
+            run(plain, range(3, 5)),
+            gathered(run(on_two, range(3, 5))),
+        ):
+            assert error(movement(params), movement(expected)) < 0.02
+
+
+def misplaced_state_is_refused(mesh, folder):
+    sizes = (64, 130), (7,)
+    by_row, by_column = (
+        optim.AdamW8bit(sharded_parameters(mesh, placement=Shard(i), sizes=sizes)) for i in (0, 1)
+    )
+    run(by_row, [0])
+    with pytest.raises(errors.CheckpointError, match="parameter 0: state1 is sharded in another"):
+        by_column.load_state_dict(by_row.state_dict())
+    saved = by_row.state_dict()
+    saved["state"][0]["absmax2"] = torch.ones(64, 3)
+    with pytest.raises(errors.CheckpointError, match="absmax2"):
+        by_row.load_state_dict(saved)
+
+
+class Adapted(nn.Module):
+    """A frozen int8 layer and MLP, and a trained adapter."""
+
+    def __init__(self, dtype):
+        super().__init__()
+        self.base = qt.Int8Linear(64, 129, mode="weight_only", dtype=dtype).requires_grad_(False)
+        self.adapter = nn.Linear(64, 129, bias=False, dtype=dtype)
+        self.mlp = qt.quantize_(qt.FusedMLP(129, 33, 64, dtype=dtype), mode="weight_only")
+
+    def forward(self, x):
+        return x + self.mlp(self.base(x) + self.adapter(x))
+
+
+def network(dtype=torch.float32, seed=0):
+    torch.manual_seed(seed)
+    trainable = qt.Int8Linear(64, 64, mode="weight_only", trainable=True, dtype=dtype)
+    return nn.Sequential(Adapted(dtype), Adapted(dtype), qt.FusedMLP(64, dtype=dtype), trainable)
+
+
+def shard(model, mesh, **options):
+    for unit in *model, model:
+        qt.fully_shard(unit, mesh=mesh, **options)
+    return model
+
+
+def trained(model):
+    return [param for param in model.parameters() if param.requires_grad]
+
+
+def lamb(model, **options):
+    return optim.LAMB8bit(trained(model), 0.01, eps=1e-3, max_grad_norm=0.1, **options)
+
+
+def fit(forward, optimizer, steps, on_both_ranks=True, dtype=torch.float32):
+    """Two forward passes to a backward one, on this rank's half of each batch or on all of it."""
+    for step in steps:
+        batch = torch.randn(2, 8, 64, generator=torch.Generator().manual_seed(step)).to(dtype)
+        batch = batch[:, dist.get_rank() :: 2] if on_both_ranks else batch
+        optimizer.zero_grad()
+        sum(forward(half).float().square().mean() for half in batch).backward()
+        optimizer.step()
+
+
+def assert_trained_alike(model, tolerance, dtype=torch.float32, **options):
+    single = network(dtype)
+    fit(single, lamb(single, **options), range(3), on_both_ranks=False, dtype=dtype)
+    start, ours, theirs = (
+        torch.cat([each.flatten().double() for each in gathered(trained(one))])
+        for one in (network(dtype), model, single)
+    )
+    assert error(ours - start, theirs - start) < tolerance
+
+
+def ddp(mesh, folder):
+    model = network(seed=dist.get_rank())  # DDP sends rank 0's codes and scales
+    fit(nn.parallel.DistributedDataParallel(model), lamb(model), range(3))
+    assert_trained_alike(model, 2e-3)
+
+
+def fsdp_shards_int8_weights(mesh, folder):
+    model = shard(network(), mesh)
+    fit(model, lamb(model, optim_bits=32), range(3))
+    assert_trained_alike(model, 2e-3, optim_bits=32)
+    codes = model[0].base.weight.to_local()
+    assert codes.dtype == torch.int8 and len(codes) == (65, 64)[dist.get_rank()]
+    assert torch.equal(model[0].base.dequantize(), network()[0].base.dequantize())
+
+
+def fsdp_with_half_adapters(mesh, folder):
+    model = shard(network(torch.float16), mesh)
+    fit(model, lamb(model), range(3), dtype=torch.float16)
+    assert_trained_alike(model, 0.05, torch.float16)
+
+
+def fsdp_with_mixed_precision_and_recomputation(mesh, folder):
+    model = shard(network(), mesh, mp_policy=fsdp.MixedPrecisionPolicy(torch.bfloat16))
+    seen = set()
+    model[0].base.register_forward_pre_hook(lambda layer, _: seen.add(layer.weight.dtype))
+    for block in model:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    fit(model, lamb(model), range(3))
+    assert_trained_alike(model, 0.05)
+    assert seen == {torch.int8}
+
+
+def fsdp_resumes_into_a_meta_model(mesh, folder):
+    offload = fsdp.CPUOffloadPolicy(pin_memory=False)
+    model = shard(network(), mesh, offload_policy=offload)
+    optimizer = lamb(model)
+    fit(model, optimizer, range(2))
+    save(model, optimizer, folder)
+    with torch.device("meta"):
+        fresh = network()
+    shard(fresh, mesh, offload_policy=offload).to_empty(device="cpu")
+    resumed = load(fresh, lamb(fresh), folder)
+    for pair in (model, optimizer), (fresh, resumed):
+        fit(*pair, range(2, 4))
+    assert all_equal(*(gathered(each.state_dict().values()) for each in (model, fresh)))
+
+
+def fsdp_loads_whole_and_float_checkpoints(mesh, folder):
+    source = nn.Sequential(nn.Linear(64, 33))
+    int8, x = qt.quantize_(copy.deepcopy(source)), torch.randn(3, 64)
+    first, second = (shard(nn.Sequential(qt.Int8Linear(64, 33)), mesh) for _ in range(2))
+    options = dcp_state.StateDictOptions(full_state_dict=True)
+    dcp_state.set_model_state_dict(first, int8.state_dict(), options=options)
+    second.load_state_dict(shard(source, mesh).state_dict())
+    assert torch.equal(first(x), int8(x)) and torch.equal(second(x), int8(x))
+    with pytest.raises(errors.ArgumentError, match="sharded"):
+        first[0].reset_parameters()
+
+
+RULE_CASES = {name: functools.partial(rule_follows_one_process, name) for name in RULES}
+CPU_ONLY = (
+    shards_of_whole_blocks_change_no_bit,
+    other_placements,
+    bad_values_and_overflow,
+    shards_round_differently,
+    resuming_changes_no_bit,
+    resuming_on_another_number_of_ranks,
+    misplaced_state_is_refused,
+    ddp,
+    fsdp_shards_int8_weights,
+    fsdp_with_half_adapters,
+    fsdp_with_mixed_precision_and_recomputation,
+    fsdp_resumes_into_a_meta_model,
+    fsdp_loads_whole_and_float_checkpoints,
+)
+CASES = {"cpu": RULE_CASES | {case.__name__: case for case in CPU_ONLY}, "cuda": RULE_CASES}
+
+
+def main(rank, folder, device):
+    store, patience = dist.FileStore(str(folder / "store"), 2), datetime.timedelta(seconds=120)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=2, timeout=patience)
+    mesh = DeviceMesh.from_group(dist.group.WORLD, device)
+    failures = {}
+    for name, case in CASES[device].items():
+        torch.manual_seed(0)
+        try:
+            failures[name] = case(mesh, folder / name)
+        except (Exception, pytest.fail.Exception):
+            failures[name] = traceback.format_exc()
+        (folder / f"{rank}.json").write_text(json.dumps(failures))
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
