@@ -58,6 +58,12 @@ TEST_ON(ON_CPU_TIERS, every_depth_fills_its_words_and_blocks) {
     }
 }
 
+/* AMX reads whole 64-byte runs of 16 lines in place. */
+TEST_ON(ON_CPU_TIERS, few_rows_work_at_a_whole_depth) {
+    for (int64_t m = 4; m <= 33; m++) check_products(m, 128, 11 + 5 * m, false);
+    check_products(18, 2112, 83, false);
+}
+
 TEST_ON(ON_CPU_TIERS, many_blocks_and_chunks_cover_the_output) {
     for (int32_t threads = 1; threads <= 7; threads += 6) {
         CASE("threads=%d", threads) {

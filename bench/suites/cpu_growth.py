@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import itertools
 import re
@@ -67,7 +68,17 @@ def _mlp(settings: Settings, scale: int) -> tuple[Contender, int]:
     return problem.fused(), problem.operand_bytes()
 
 
+def _keep_freed_memory() -> None:
+    """Or glibc gives only the larger workload's memory back, and page faults are timed."""
+    trim_threshold, mmap_threshold = -1, -3
+    with contextlib.suppress(OSError, AttributeError):
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 1 << 30)
+        mallopt(mmap_threshold, 32 << 20)
+
+
 def _grow(settings: Settings, workload: Workload, error_limit: float) -> Iterator[Row]:
+    _keep_freed_memory()
     loads = {OURS: workload(settings, 10), SMALL: workload(settings, 1)}
     results = time_in_turns(settings, {name: load[0] for name, load in loads.items()})
     yield cost("time", results[OURS], results[SMALL], TIME_GOAL).checked(error_limit)

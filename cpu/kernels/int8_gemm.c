@@ -19,7 +19,7 @@ enum { LEFT_STRIDE = QV_LEFT_STRIDE, FLOAT_WIDTH = WORD_VALUES == 4 ? 32 : 192 }
 #endif
 
 #if defined(QV_INT8_AMX)
-enum { TILE_ROWS = 32, TILE_VECTORS = 2, BLOCK_COLUMNS = 256, DIRECT_TILE_ROWS = 4, DIRECT = 12 };
+enum { TILE_ROWS = 32, TILE_VECTORS = 2, BLOCK_COLUMNS = 256, DIRECT_TILE_ROWS = 4, DIRECT = 32 };
 #elif defined(QV_INT8_I8MM)
 enum { TILE_ROWS = 8, TILE_VECTORS = 2, BLOCK_COLUMNS = 192, DIRECT_TILE_ROWS = 4, DIRECT = 16 };
 #elif defined(QV_INT8_DOTPROD)
@@ -106,6 +106,10 @@ QV_INLINE vi load_across(const qv_operand *operand, qv_dtype dtype, int64_t line
 
 #include "kernels/gemm/direct.h"
 
+#ifdef QV_INT8_AMX
+#include "kernels/gemm/direct_amx.h"
+#endif
+
 #ifdef QV_SIMD_WASM
 #include "kernels/gemm/strassen.h"
 #endif
@@ -141,6 +145,15 @@ static void pack_right(const qv_operand *right, qv_block block, int32_t *packed)
 
 static void multiply_direct(qv_packed_rows left, const qv_operand *right, qv_block block,
                             qv_sums sums) {
+#ifdef QV_INT8_AMX
+    const int64_t lines = amx_lines(left, right, block);
+    if (lines > 0)
+        multiply_direct_amx(left, right, (qv_block){block.line, lines, block.start, block.depth},
+                            sums);
+    block.line += lines;
+    block.lines -= lines;
+    sums.words += lines;
+#endif
 #ifdef WINOGRAD
     const bool winograd = left.rows >= FEWEST_WINOGRAD_ROWS;
 #else

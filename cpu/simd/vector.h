@@ -70,6 +70,11 @@ QV_INLINE void qv_prefetch(const void *base, int64_t bytes) {
     __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)bytes));
 }
 
+QV_INLINE void qv_prefetch_to_l2(const void *base, int64_t bytes) {
+    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+    __builtin_prefetch((const void *)((uintptr_t)base + (uintptr_t)bytes), 0, 2);
+}
+
 /* Has the compiler load again what it would otherwise keep by spilling an accumulator. */
 #ifdef QV_SIMD_AVX2
 #define QV_RELOAD_THROUGH(pointer) __asm__ volatile("" : "+r"(pointer))
