@@ -9,12 +9,12 @@ skip() {
     exit "$SKIP"
 }
 
-# count WORD LINE: the number in front of WORD, or 0.
-count() { [[ $2 =~ ([0-9]+)\ $1 ]] && echo "${BASH_REMATCH[1]}" || echo 0; }
+# count WORD TEXT: the sum of the numbers in front of WORD.
+count() { { grep -oE "[0-9]+ $1" <<<"$2" || true; } | awk '{ sum += $1 } END { print sum + 0 }'; }
 
 logged() { "$2" | tee "$1"; }
 
-# stage NAME: runs the function test_NAME. If its output has a line of totals, as that of the C
+# stage NAME: runs the function test_NAME. If its output has lines of totals, as that of the C
 # suite and of pytest does, those count; otherwise the stage is one test.
 stage() {
     local log=build/logs/$1.log started=$SECONDS status totals failures
@@ -22,7 +22,7 @@ stage() {
     say "stage $1"
     isolated logged "$log" "test_$1"
 
-    totals=$(grep -E '^=* ?[0-9]+ (passed|failed|skipped|error)' "$log" | tail -n 1) || true
+    totals=$(grep -E '^=* ?[0-9]+ (passed|failed|skipped|error)' "$log") || true
     failures=$(($(count failed "$totals") + $(count error "$totals")))
     passed=$((passed + $(count passed "$totals")))
     skipped=$((skipped + $(count skipped "$totals")))
