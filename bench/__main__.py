@@ -19,7 +19,7 @@ from bench.case import Case, Row, Settings, UnavailableError
 SUITES = (
     *("cpu-int8", "cpu-optim", "cpu-mlp", "cpu-growth", "cpu-decode"),
     *("gpu-int8", "gpu-llama", "gpu-lora", "gpu-optim", "gpu-mlp"),
-    "quality",
+    *("web", "quality"),
 )
 
 
@@ -58,7 +58,7 @@ def _skip_for_lack_of_gpu() -> list[Row]:
 
 
 def _suite_cases(suite: str, arguments: argparse.Namespace) -> Iterator[Case]:
-    on_gpu = torch.cuda.is_available() and not suite.startswith("cpu")
+    on_gpu = torch.cuda.is_available() and not suite.startswith(("cpu", "web"))
     settings = Settings(
         device=torch.device("cuda" if on_gpu else "cpu"),
         rounds=1 if arguments.smoke else 3 if arguments.quick else 9,

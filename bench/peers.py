@@ -132,9 +132,8 @@ def _onnxruntime_options() -> Any:
     return options
 
 
-def onnxruntime_linear(weight: torch.Tensor) -> Layer:
+def onnx_linear_model(weight: torch.Tensor) -> bytes:
     """The fused op that onnxruntime runs for quantize_dynamic, with a scale for each weight row."""
-    import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
     codes, scales = _quantize_rows(weight)
@@ -150,6 +149,13 @@ def onnxruntime_linear(weight: torch.Tensor) -> Layer:
         ],
     )
     opsets = [helper.make_opsetid("", 17), helper.make_opsetid(domain, 1)]
-    model = helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString()
+    return bytes(helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString())
+
+
+def onnxruntime_linear(weight: torch.Tensor) -> Layer:
+    """That op in a session of its own."""
+    import onnxruntime
+
+    model = onnx_linear_model(weight)
     session = onnxruntime.InferenceSession(model, _onnxruntime_options(), ["CPUExecutionProvider"])
     return lambda x: torch.from_numpy(session.run(None, {"x": x.numpy()})[0])

@@ -1,0 +1,69 @@
+/** run.js FOLDER: does FOLDER/job.json's measurement on FOLDER's files, and prints JSON. */
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
+import { gzipSync } from "node:zlib";
+
+import { build } from "vite";
+
+import { servePage } from "../../examples/web/server.js";
+import { launch } from "../../tests/js/support/browser.js";
+
+const PACKAGE = join(import.meta.dirname, "../../dist/js");
+
+/**
+ * The gzipped bytes of a production bundle: its scripts and the larger module, as a page gets one.
+ * @param {string} entry
+ */
+async function bundledBytes(entry) {
+  const { output } = /** @type {import("vite").Rolldown.RolldownOutput} */ (
+    await build({
+      configFile: false,
+      logLevel: "silent",
+      build: {
+        write: false,
+        rolldownOptions: { input: join(PACKAGE, entry), preserveEntrySignatures: "strict" },
+      },
+    })
+  );
+  let [scripts, module] = [0, 0];
+  for (const file of output) {
+    const bytes = gzipSync(file.type === "chunk" ? file.code : file.source, { level: 9 }).length;
+    if (file.fileName.endsWith(".wasm")) module = Math.max(module, bytes);
+    else scripts += bytes;
+  }
+  return scripts + module;
+}
+
+/**
+ * @param {string} folder
+ * @param {{measurement: string, model?: string}} job
+ */
+async function inBrowser(folder, job) {
+  const site = await servePage({
+    root: import.meta.dirname,
+    publicDir: folder,
+    outDir: `${folder}-site`,
+    modelFolder: job.model,
+  });
+  const browser = await launch();
+  try {
+    const page = await browser.newPage();
+    await page.goto(site.url);
+    const result = await page.evaluate(
+      (job) => Reflect.get(globalThis, "measurements")[job.measurement](job),
+      job,
+    );
+    return { result, browser: `Chromium ${browser.version()}` };
+  } finally {
+    await browser.close();
+    await site.close();
+  }
+}
+
+const [folder = "."] = process.argv.slice(2);
+const job = JSON.parse(readFileSync(join(folder, "job.json"), "utf8"));
+const report =
+  job.measurement === "size"
+    ? { result: await bundledBytes(job.entry), browser: "" }
+    : await inBrowser(folder, job);
+console.log(JSON.stringify(report));
