@@ -30,3 +30,23 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def model_folders(tmp_path_factory):
+    """Folders with a tiny float Llama and GPT-2, by those names."""
+    from hf_models import build
+
+    folders = {kind: tmp_path_factory.mktemp(kind) for kind in ("llama", "gpt2")}
+    for kind, folder in folders.items():
+        build(kind).save_pretrained(folder)
+    return folders
+
+
+@pytest.fixture
+def installed():
+    import quaver.hf
+
+    quaver.hf.install()
+    yield
+    quaver.hf.uninstall()

@@ -45,6 +45,10 @@ class FormatError(CheckpointError):
     """A file that is malformed, isn't safetensors, or lacks what was asked for."""
 
 
+class UnsupportedError(QuaverError, NotImplementedError):
+    """A feature of bitsandbytes, transformers or PEFT that doesn't work on Quaver."""
+
+
 _BY_STATUS: dict[str, type[QuaverError]] = {
     "QV_ERROR_ARGUMENT": ArgumentError,
     "QV_ERROR_SHAPE": ShapeError,

@@ -1,7 +1,7 @@
 """Quaver's layers and optimizers for PyTorch."""
 
 from quaver.torch import functional, optim
-from quaver.torch._convert import quantize_
+from quaver.torch._convert import quantization_report, quantize_
 from quaver.torch._files import load, save
 from quaver.torch._fsdp import fully_shard
 from quaver.torch._fused import FusedDense, FusedMLP
@@ -17,6 +17,7 @@ __all__ = [
     "guard_checkpoints",
     "load",
     "optim",
+    "quantization_report",
     "quantize_",
     "save",
 ]

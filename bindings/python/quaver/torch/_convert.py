@@ -2,18 +2,21 @@
 
 import dis
 import functools
+import importlib
 import inspect
+import logging
+import sys
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from fnmatch import fnmatchcase
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
 from quaver._names import Backward, Mode
-from quaver.errors import ArgumentError, DeviceError, DTypeError
+from quaver.errors import ArgumentError, DeviceError, DTypeError, UnsupportedError
 from quaver.torch._fused import FusedDense
 from quaver.torch._guard import guard_checkpoints
 from quaver.torch._int8_linear import Int8Linear, check_int8_options, is_conv1d
@@ -22,6 +25,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 _HEAD_NAMES = ("lm_head", "head", "classifier", "score", "embed_out", "qa_outputs")
 _METADATA = ("dtype", "device", "shape", "size", "ndim", "is_cuda", "requires_grad")
+_LOW_SHARE = 0.5
 
 
 def quantize_(
@@ -49,10 +53,9 @@ def quantize_(
     check_int8_options(threshold, mode, backward)
     if not isinstance(model, nn.Module):
         raise DTypeError(f"model is a {type(model).__name__}; it must be an nn.Module")
-    places = _choose_layers(model, (skip,) if isinstance(skip, str) else tuple(skip), include_head)
-    linears = [each for each in model.modules() if isinstance(each, nn.Linear) or is_conv1d(each)]
-    exact_backward = {id(each) for each in (*_heads(model), *linears[-1:]) if each is not model}
-    del linears  # each float weight is to be freed as soon as its layer is replaced
+    patterns = (skip,) if isinstance(skip, str) else tuple(skip)
+    places = _choose_layers(model, patterns, include_head)
+    exact_backward = exact_backward_ids(model)
     for names in places:
         source: Any = model.get_submodule(names[0])
         layer_backward = "float" if id(source) in exact_backward else backward
@@ -60,12 +63,83 @@ def quantize_(
         layer.bias = source.bias  # optimizers and ties go on holding the same parameters
         if trainable and not is_conv1d(source):
             layer.weight = source.weight
-        vars(layer).update((name, value) for name, value in vars(source).items() if _is_hooks(name))
+        succeed(layer, source)
         for name in names:
             _replace(model, name, layer)
-    _leave_fast_paths(model)
+    leave_fast_paths(model)
     guard_checkpoints(model)
+    guard_hugging_face()
+    announce_share(model, lambda name: any(_matches(name, pattern) for pattern in patterns))
     return model
+
+
+def is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_conv1d(module)
+
+
+def exact_backward_ids(model: nn.Module) -> set[int]:
+    """The layers that never get the int8 backward; by id, so that none is kept alive."""
+    last = list(filter(is_linear, model.modules()))[-1:]
+    return {id(each) for each in (*heads_of(model), *last) if each is not model}
+
+
+def succeed(layer: nn.Module, source: nn.Module) -> None:
+    """Hands a layer the hooks of the one it replaces, and notes a Conv1D for the way back."""
+    vars(layer).update((name, value) for name, value in vars(source).items() if _is_hooks(name))
+    if is_conv1d(source):
+        vars(layer)["source_cls"] = type(source)
+
+
+class QuantizationReport(NamedTuple):
+    """Counts of a model's parameter values; tied ones count once."""
+
+    int8: int  # in `Int8Linear` weights
+    total: int
+    float_matrices: dict[str, int]  # by name, largest first; embeddings and the head aren't listed
+
+    @property
+    def share(self) -> float:
+        return self.int8 / max(self.total, 1)
+
+    def __str__(self) -> str:
+        return f"{self.share:.1%} of the parameters are int8 ({self.int8:,} of {self.total:,})"
+
+
+def quantization_report(model: nn.Module) -> QuantizationReport:
+    """How much of a model is int8, and which large parameters aren't."""
+    heads, modules = heads_of(model), list(model.modules())
+    int8 = {id(each.weight) for each in modules if isinstance(each, Int8Linear)}
+    tables = [each for each in modules if isinstance(each, nn.Embedding) or each in heads]
+    unlisted = int8 | {id(param) for each in tables for param in each.parameters()}
+    params = sorted(model.named_parameters(), key=lambda pair: -pair[1].numel())
+    return QuantizationReport(
+        sum(param.numel() for _, param in params if id(param) in int8),
+        sum(param.numel() for _, param in params),
+        {name: p.numel() for name, p in params if p.ndim > 1 and id(p) not in unlisted},
+    )
+
+
+def announce_share(model: nn.Module, is_skipped: Callable[[str], bool]) -> None:
+    """Logs the share, and warns if most of what the user would expect to be int8 isn't."""
+    report = quantization_report(model)
+    logging.getLogger("quaver").info("%s: %s", type(model).__name__, report)
+    missed = {name: size for name, size in report.float_matrices.items() if not is_skipped(name)}
+    if report.int8 < _LOW_SHARE * (report.int8 + sum(missed.values())):
+        warnings.warn(
+            f"only {report}. Tensors such as {next(iter(missed))} stay float: Quaver quantizes "
+            "plain linear layers, and not stacked experts or convolutions",
+            stacklevel=3,
+        )
+
+
+def guard_hugging_face() -> None:
+    """If transformers is in use, keeps its saving and PEFT from taking int8 codes for weights."""
+    if "transformers.modeling_utils" not in sys.modules:
+        return
+    try:
+        importlib.import_module("quaver.hf").guard()
+    except UnsupportedError as error:
+        warnings.warn(f"don't save or merge into this model: {error}", stacklevel=3)
 
 
 def _is_hooks(attribute: str) -> bool:
@@ -93,15 +167,15 @@ def _choose_layers(model: nn.Module, skip: tuple[str, ...], include_head: bool) 
         for parameter in module.parameters(recurse=False):
             owners[id(parameter)] += 1
 
-    heads = _heads(model)
+    heads = heads_of(model)
     chosen, read_directly = [], []
     for module, names in names_of.items():
-        if not _is_convertible(module) or any(_matches(n, p) for n in names for p in skip):
+        if not is_convertible(module) or any(_matches(n, p) for n in names for p in skip):
             continue
         weight = module.get_parameter("weight")
         if not (include_head if module in heads else owners[id(weight)] == 1):
             continue
-        if any(_parent_reads_weight(model, name) for name in names):
+        if any(parent_reads_weight(model, name) for name in names):
             read_directly.append(names[0])
         elif weight.device.type not in ("cpu", "cuda", "meta"):
             raise DeviceError(f"{names[0]} is on {weight.device}; Quaver runs on the CPU and CUDA")
@@ -111,13 +185,17 @@ def _choose_layers(model: nn.Module, skip: tuple[str, ...], include_head: bool) 
             )
         else:
             chosen.append(names)
-    if read_directly:
-        warnings.warn(
-            f"{len(read_directly)} layers, such as {read_directly[0]}, stay float because their "
-            "parents read their weights directly",
-            stacklevel=3,
-        )
+    warn_of_direct_reads(read_directly)
     return chosen
+
+
+def warn_of_direct_reads(names: list[str]) -> None:
+    if names:
+        warnings.warn(
+            f"{len(names)} layers, such as {names[0]}, stay float because their "
+            "parents read their weights directly",
+            stacklevel=4,
+        )
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -126,7 +204,7 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(f".{name}.", f"*.{pattern}.*")
 
 
-def _is_convertible(module: nn.Module) -> bool:
+def is_convertible(module: nn.Module) -> bool:
     weight = module._parameters.get("weight")
     if weight is None or type(weight) is not nn.Parameter or not weight.is_floating_point():
         return False
@@ -136,7 +214,7 @@ def _is_convertible(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear) and plain and weight.layout == torch.strided
 
 
-def _heads(model: nn.Module) -> set[nn.Module]:
+def heads_of(model: nn.Module) -> set[nn.Module]:
     heads = {module for name, module in model.named_children() if name in _HEAD_NAMES}
     for module in model.modules():  # wrappers, such as PEFT's, put the real model further down
         if hasattr(type(module), "get_output_embeddings"):
@@ -146,13 +224,13 @@ def _heads(model: nn.Module) -> set[nn.Module]:
     return heads
 
 
-def _parent_reads_weight(model: nn.Module, name: str) -> bool:
+def parent_reads_weight(model: nn.Module, name: str) -> bool:
     if not name:
         return False
     path, _, child = name.rpartition(".")
     parent: Any = model.get_submodule(path)
     if isinstance(parent, nn.TransformerEncoderLayer):
-        return False  # only on the path that _leave_fast_paths closes
+        return False  # only on the path that leave_fast_paths closes
     if getattr(parent, "slow_but_exact", None) is False:
         return False  # BLOOM, only with that debugging switch on
     kind: type = parent.__class__
@@ -182,7 +260,7 @@ def _children_read_directly(kind: type) -> frozenset[str]:
     return frozenset(found)
 
 
-def _leave_fast_paths(model: nn.Module) -> None:
+def leave_fast_paths(model: nn.Module) -> None:
     """In inference torch's encoder hands its layers' weights to one float kernel; stop that."""
     for module in model.modules():
         if not isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer):

@@ -1,0 +1,12 @@
+"""bitsandbytes' 8-bit names over Quaver: `import quaver.compat.bitsandbytes as bnb`.
+
+docs/bitsandbytes.md lists the deliberate differences.
+"""
+
+from quaver.compat._peer_arguments import lacking
+from quaver.compat.bitsandbytes import autograd, functional, nn, optim
+from quaver.compat.bitsandbytes.autograd._functions import MatmulLtState, matmul
+
+__all__ = ["MatmulLtState", "autograd", "functional", "matmul", "nn", "optim"]
+__version__ = "0.50.2"  # the peer's release whose API this follows, for scripts that check it
+__getattr__ = lacking(__name__, "matmul_4bit", "bmm_cublas matmul_cublas mm_cublas")

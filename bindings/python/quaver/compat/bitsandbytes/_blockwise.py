@@ -1,0 +1,179 @@
+"""Block-wise quantization, its state and its code books."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quaver._names import Book
+from quaver.errors import ArgumentError, ShapeError, UnsupportedError
+from quaver.torch import functional as ops
+
+
+def deliver(result: Tensor, out: Tensor | None) -> Tensor:
+    """The result, in `out` if there is one. That may be flat, or have another float type."""
+    if out is None:
+        return result
+    if out.numel() != result.numel():
+        raise ShapeError(f"out has shape {tuple(out.shape)}; the result's is {tuple(result.shape)}")
+    if out.dtype != result.dtype and not (out.is_floating_point() and result.is_floating_point()):
+        raise ArgumentError(f"out is {out.dtype}; the result is {result.dtype}")
+    return out.copy_(result.reshape(out.shape))
+
+
+def create_dynamic_map(
+    signed: bool = True, max_exponent_bits: int = 7, total_bits: int = 8
+) -> Tensor:
+    """The 256 values of the signed or the unsigned dynamic code book."""
+    if (max_exponent_bits, total_bits) != (7, 8):
+        raise UnsupportedError("Quaver's dynamic books have max_exponent_bits=7 and total_bits=8")
+    return ops.code_book("signed" if signed else "unsigned")
+
+
+def create_linear_map(signed: bool = True, total_bits: int = 8, add_zero: bool = True) -> Tensor:
+    """Evenly spaced values up to 1, padded to 256 with zeros."""
+    if not 1 <= total_bits <= 8:
+        raise ArgumentError(f"total_bits is {total_bits}; it must be from 1 to 8")
+    holds_zero = signed and (add_zero or total_bits < 8)  # an odd count puts 0 in the middle
+    values = torch.linspace(-1.0 if signed else 0.0, 1.0, 2**total_bits - holds_zero)
+    return torch.cat([values, values.new_zeros(256 - len(values))]).sort().values
+
+
+@dataclass(eq=False)
+class QuantState:
+    """What `dequantize_blockwise` needs beside the codes. It unpacks to (absmax, code)."""
+
+    absmax: Tensor
+    shape: torch.Size | None = None
+    code: Tensor | None = None
+    blocksize: int | None = None
+    quant_type: str | None = None
+    dtype: torch.dtype | None = None
+    offset: Tensor | None = None
+    state2: "QuantState | None" = None
+
+    @property
+    def nested(self) -> bool:
+        return self.state2 is not None
+
+    def __iter__(self) -> Iterator[Any]:
+        """The pair has no room for a second level, so nested scales come out decoded."""
+        if self.state2 is None or self.offset is None:
+            return iter((self.absmax, self.code))
+        return iter((dequantize_blockwise(self.absmax, self.state2) + self.offset, self.code))
+
+    def __getitem__(self, index: int) -> Any:
+        return tuple(self)[index]
+
+    def __eq__(self, other: object) -> bool:
+        def same(a: Any, b: Any) -> bool:
+            if isinstance(a, Tensor) and isinstance(b, Tensor):
+                return torch.equal(a, b.to(a.device))
+            return type(a) is type(b) and a == b
+
+        if not isinstance(other, QuantState):
+            return False
+        return all(same(value, getattr(other, name)) for name, value in vars(self).items())
+
+    def to(self, device: torch.device | str | int) -> "QuantState":
+        """Moves the state in place."""
+        for name, value in vars(self).items():
+            if isinstance(value, Tensor | QuantState):
+                setattr(self, name, value.to(device))
+        return self
+
+    def as_dict(self, packed: bool = False) -> dict[str, Any]:
+        """The state under the peer's keys. As there, only 4-bit state is ever `packed`."""
+        entries: dict[str, Any] = {
+            "quant_type": self.quant_type,
+            "absmax": self.absmax,
+            "blocksize": self.blocksize,
+            "quant_map": self.code,
+            "dtype": str(self.dtype or torch.float32).removeprefix("torch."),
+            "shape": None if self.shape is None else tuple(self.shape),
+        }
+        if self.state2 is not None and self.offset is not None:
+            inner = self.state2.as_dict()
+            for key in "absmax", "blocksize", "quant_map", "dtype":
+                entries[f"nested_{key}"] = inner[key]
+            entries["nested_offset"] = self.offset.item()
+        return entries
+
+    @classmethod
+    def from_dict(cls, qs_dict: dict[str, Any], device: torch.device | str) -> "QuantState":
+        """The state that `as_dict` described."""
+
+        def level(prefix: str) -> "QuantState":
+            return cls(
+                qs_dict[f"{prefix}absmax"],
+                code=qs_dict[f"{prefix}quant_map"],
+                blocksize=qs_dict[f"{prefix}blocksize"],
+                dtype=getattr(torch, qs_dict[f"{prefix}dtype"]),
+            )
+
+        if qs_dict.get("quant_type") or any("quant_state" in key for key in qs_dict):
+            raise UnsupportedError("this state is 4-bit, and Quaver has no 4-bit formats")
+        state = level("")
+        state.shape = None if qs_dict.get("shape") is None else torch.Size(qs_dict["shape"])
+        if "nested_absmax" in qs_dict:
+            state.state2 = level("nested_")
+            state.offset = torch.tensor(float(qs_dict["nested_offset"]))
+        return state.to(device)
+
+
+def _book(code: Tensor | None, like: Tensor) -> Book | Tensor:
+    return "signed" if code is None else code.to(like.device)
+
+
+def quantize_blockwise(
+    A: Tensor,
+    code: Tensor | None = None,
+    absmax: Tensor | None = None,
+    out: Tensor | None = None,
+    blocksize: int = 4096,
+    nested: bool = False,
+) -> tuple[Tensor, QuantState]:
+    """uint8 codes of the book `code`, and their state. `out` and `absmax` receive them if given."""
+    codes, scales, inner_scales, offset = ops.blockwise_quantize(
+        A.detach(), block_size=blocksize, book=_book(code, A), nested=nested
+    )
+    book = ops.code_book("signed", A.device) if code is None else code.to(A.device, copy=True)
+    state = QuantState(deliver(scales, absmax), None, book, blocksize, None, A.dtype, offset)
+    if inner_scales is not None:
+        inner_book = ops.code_book("signed", A.device)
+        state.state2 = QuantState(inner_scales, None, inner_book, blocksize, None, torch.float32)
+    return deliver(codes, out), state
+
+
+def dequantize_blockwise(
+    A: Tensor,
+    quant_state: QuantState | tuple[Tensor, Tensor] | None = None,
+    absmax: Tensor | None = None,
+    code: Tensor | None = None,
+    out: Tensor | None = None,
+    blocksize: int = 4096,
+    nested: bool = False,
+) -> Tensor:
+    """Decodes by a QuantState, by an (absmax, code) pair, or by `absmax` and `code`.
+
+    The last two need `blocksize`, and give float32. The state says whether it is nested.
+    """
+    if getattr(quant_state, "quant_type", None):
+        raise UnsupportedError("quant_state is 4-bit, and Quaver has no 4-bit formats")
+    if hasattr(quant_state, "state2") and not isinstance(quant_state, QuantState):
+        peers_own: Any = quant_state
+        quant_state = QuantState.from_dict(peers_own.as_dict(), A.device)
+    if quant_state is not None:
+        absmax, code = quant_state
+    if absmax is None:
+        raise ArgumentError("dequantize_blockwise needs quant_state or absmax")
+    x = ops.blockwise_dequantize(
+        A,
+        absmax,
+        block_size=getattr(quant_state, "blocksize", None) or blocksize,
+        book=_book(code, A),
+        dtype=getattr(out, "dtype", None) or getattr(quant_state, "dtype", None) or torch.float32,
+    )
+    return deliver(x, out)

@@ -1,0 +1,65 @@
+"""The 8-bit functions of bitsandbytes.functional, by their current and their older names."""
+
+from quaver.compat._optimizers.update import (
+    optimizer_update_8bit_blockwise,
+    optimizer_update_32bit,
+)
+from quaver.compat._peer_arguments import lacking
+from quaver.compat.bitsandbytes._blockwise import (
+    QuantState,
+    create_dynamic_map,
+    create_linear_map,
+    dequantize_blockwise,
+    quantize_blockwise,
+)
+from quaver.compat.bitsandbytes._int8 import (
+    COOSparseTensor,
+    double_quant,
+    extract_outliers,
+    get_special_format_str,
+    igemm,
+    igemmlt,
+    int8_double_quant,
+    int8_linear_matmul,
+    int8_mm_dequant,
+    int8_vectorwise_dequant,
+    int8_vectorwise_quant,
+    mm_dequant,
+    transform,
+)
+
+batched_igemm = igemm
+nvidia_transform = transform
+
+__all__ = [
+    "COOSparseTensor",
+    "QuantState",
+    "batched_igemm",
+    "create_dynamic_map",
+    "create_linear_map",
+    "dequantize_blockwise",
+    "double_quant",
+    "extract_outliers",
+    "get_special_format_str",
+    "igemm",
+    "igemmlt",
+    "int8_double_quant",
+    "int8_linear_matmul",
+    "int8_mm_dequant",
+    "int8_vectorwise_dequant",
+    "int8_vectorwise_quant",
+    "mm_dequant",
+    "nvidia_transform",
+    "optimizer_update_8bit_blockwise",
+    "optimizer_update_32bit",
+    "quantize_blockwise",
+    "transform",
+]
+__getattr__ = lacking(
+    __name__,
+    "create_normal_map dequantize_4bit dequantize_fp4 dequantize_nf4 gemv_4bit get_4bit_type "
+    "quantize_4bit quantize_fp4 quantize_nf4",
+    "create_fp8_map dequantize estimate_quantiles get_colrow_absmax get_paged "
+    "optimizer_update_8bit percentile_clipping quantize spmm_coo vectorwise_mm_dequant "
+    "vectorwise_quant",
+)

@@ -1,0 +1,12 @@
+"""Lion with 8-bit or 32-bit state."""
+
+from quaver.compat._optimizers.methods import (
+    Lion,
+    Lion8bit,
+    Lion32bit,
+    PagedLion,
+    PagedLion8bit,
+    PagedLion32bit,
+)
+
+__all__ = ["Lion", "Lion8bit", "Lion32bit", "PagedLion", "PagedLion8bit", "PagedLion32bit"]

@@ -1,0 +1,237 @@
+"""from_pretrained and save_pretrained over Quaver, beside the peer."""
+
+import json
+import logging
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from transformers.pytorch_utils import Conv1D
+
+import quaver.hf
+import quaver.torch as qt
+from hf_models import TOKENS, build, load, load_8bit, logits
+from quaver import errors
+from quaver.hf import QuaverConfig
+from reference import error
+
+pytestmark = pytest.mark.usefixtures("installed")
+LAYER = "model.layers.1.mlp.up_proj"
+
+
+@pytest.fixture(params=["llama", "gpt2"])
+def folder(request, model_folders):
+    return model_folders[request.param]
+
+
+@pytest.fixture
+def llama(model_folders):
+    return model_folders["llama"]
+
+
+def int8_layers(model):
+    return {name: each for name, each in model.named_modules() if isinstance(each, qt.Int8Linear)}
+
+
+def saved_config(folder):
+    return json.loads((folder / "config.json").read_text()).get("quantization_config")
+
+
+def edited(source, folder, change):
+    """An 8-bit checkpoint whose tensors `change` has altered."""
+    load_8bit(source).save_pretrained(folder)
+    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    change(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def test_load_generate_save_reload_dequantize(device, folder, tmp_path):
+    model = load_8bit(folder, device)
+    expected = qt.quantize_(load(folder, device_map=device))
+    torch.testing.assert_close(
+        dict(model.state_dict()), dict(expected.state_dict()), rtol=0, atol=0
+    )
+    assert model.is_loaded_in_8bit and error(logits(model), logits(load(folder))) < 0.03
+    prompt = TOKENS[:1].to(device)
+    assert torch.equal(*(each.generate(prompt, max_new_tokens=3) for each in (model, expected)))
+
+    model.save_pretrained(tmp_path / "int8", max_shard_size="40KB")
+    assert saved_config(tmp_path / "int8")["quant_method"] == "bitsandbytes"
+    reloaded = load(tmp_path / "int8").to(device)
+    assert torch.equal(logits(reloaded), logits(model))
+
+    reloaded.dequantize().save_pretrained(tmp_path / "float")
+    assert not int8_layers(reloaded) and saved_config(tmp_path / "float") is None
+    assert any(isinstance(each, Conv1D) for each in reloaded.modules()) == ("gpt2" in folder.name)
+    assert error(logits(load(tmp_path / "float")), logits(model)) < 0.02
+
+
+@pytest.mark.parametrize("how", ["on load", "QuaverConfig", "quantize_", "quantize_ on a part"])
+def test_the_peer_loads_what_we_save(folder, tmp_path, how):
+    peer = pytest.importorskip("bitsandbytes")
+    if how.startswith("quantize_"):
+        model = load(folder)
+        qt.quantize_(model if how == "quantize_" else model.base_model, skip=["mlp"])
+    else:
+        model = load_8bit(folder) if how == "on load" else load(folder, QuaverConfig(skip=["c_fc"]))
+    model.save_pretrained(tmp_path)
+    quaver.hf.uninstall()
+    theirs = load(tmp_path)
+    names = [
+        name for name, each in theirs.named_modules() if isinstance(each, peer.nn.Linear8bitLt)
+    ]
+    assert names == list(int8_layers(model)) and names
+    assert error(logits(theirs), logits(model)) < 0.02
+
+
+def test_we_load_what_the_peer_saves(folder, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    quaver.hf.uninstall()
+    theirs = load_8bit(folder, llm_int8_threshold=2.5)
+    theirs.save_pretrained(tmp_path)
+    quaver.hf.install()
+    model = load(tmp_path)
+    assert {layer.threshold for layer in int8_layers(model).values()} == {2.5}
+    torch.testing.assert_close(dict(model.state_dict()), dict(theirs.state_dict()), rtol=0, atol=0)
+    assert error(logits(model), logits(theirs)) < 0.02
+
+
+def test_saving_after_quantize_leaves_a_shared_config_alone(tmp_path):
+    model = build("llama", tie_word_embeddings=True)
+    twin = type(model)(model.config)
+    qt.quantize_(model, include_head=True).save_pretrained(tmp_path / "int8")
+    twin.save_pretrained(tmp_path / "float")
+    assert saved_config(tmp_path / "float") is None and twin.config.tie_word_embeddings
+    assert torch.equal(logits(load(tmp_path / "int8")), logits(model))
+
+    model.lm_head.threshold = 1.0
+    with pytest.raises(errors.UnsupportedError, match=r"lm_head .* differ in threshold"):
+        model.save_pretrained(tmp_path / "mixed")
+
+
+def test_quaver_config(llama, tmp_path):
+    quaver.hf.uninstall()  # it needs only the public hooks
+    config = QuaverConfig(3.0, "weight_only", "int8", skip=["down_proj"])
+    model = load(llama, QuaverConfig.from_dict(config.to_dict()))
+    layers = int8_layers(model)
+    assert len(layers) == 12 and not any("down_proj" in name for name in layers)
+    assert {(e.threshold, e.mode, e.backward) for e in layers.values()} == {
+        (3, "weight_only", "int8")
+    }
+
+    model.save_pretrained(tmp_path)
+    quaver.hf.install()
+    assert torch.equal(logits(load(tmp_path, QuaverConfig(mode="weight_only"))), logits(model))
+    with pytest.raises(errors.ArgumentError, match="mode"):
+        QuaverConfig(mode="int4")
+
+
+def test_the_peers_skip_list_replaces_the_default_but_ties_hold(model_folders):
+    llama = load_8bit(model_folders["llama"], llm_int8_skip_modules=["self_attn.*", "gate_proj"])
+    assert {name.split(".")[-1] for name in int8_layers(llama)} >= {"lm_head", "up_proj"}
+    assert not any("gate_proj" in name for name in int8_layers(llama))
+    gpt2 = load_8bit(model_folders["gpt2"], llm_int8_skip_modules=["c_fc"])
+    assert gpt2.lm_head.weight is gpt2.transformer.wte.weight
+
+
+def test_float_masters(folder, tmp_path):
+    model = load_8bit(folder, llm_int8_has_fp16_weight=True)
+    assert all(layer.trainable for layer in int8_layers(model).values())
+    assert torch.equal(logits(model), logits(load_8bit(folder)))
+    model.save_pretrained(tmp_path)
+    assert torch.equal(logits(load(tmp_path)), logits(model))
+
+
+def test_a_layer_that_the_checkpoint_lacks_is_float_and_initialized(tmp_path):
+    config = transformers.DistilBertConfig(
+        vocab_size=96, dim=32, n_layers=1, n_heads=2, hidden_dim=64
+    )
+    transformers.DistilBertModel(config).save_pretrained(tmp_path / "float")
+    options = {"quantization_config": QuaverConfig(), "device_map": "cpu"}
+    transformers.AutoModel.from_pretrained(tmp_path / "float", **options).save_pretrained(
+        tmp_path / "int8"
+    )
+    for source in "float", "int8":
+        kind = transformers.AutoModelForSequenceClassification
+        model = kind.from_pretrained(tmp_path / source, **options)
+        assert type(model.pre_classifier) is torch.nn.Linear and len(int8_layers(model)) >= 5
+        assert 0.015 < model.pre_classifier.weight.std() < 0.025 and logits(model).isfinite().all()
+
+
+@pytest.mark.parametrize("layout", ["absent", "col_turing", "col_ampere"])
+def test_older_checkpoints(llama, tmp_path, layout):
+    def age(tensors):
+        for key in [key for key in tensors if key.endswith("weight_format")]:
+            weight = key.removesuffix("_format")
+            if layout == "absent":
+                del tensors[key]
+            else:
+                tensors[weight] = qt.functional.int8_tile(tensors[weight], layout)
+                tensors[key].fill_(2 if layout == "col_turing" else 3)
+
+    state = load(edited(llama, tmp_path, age)).state_dict()
+    torch.testing.assert_close(state, load_8bit(llama).state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "message"),
+    [
+        ("SCB", None, "SCB are missing"),
+        ("weight", None, "weight is missing"),
+        ("SCB", lambda tensor: tensor[:-1], "SCB"),
+        ("weight", lambda tensor: tensor.T.contiguous(), "weight.*shape"),
+        ("weight", torch.Tensor.float, "weight is missing or not int8"),
+        ("weight_format", lambda tensor: tensor + 9, "weight.*9"),
+    ],
+)
+def test_a_broken_checkpoint_names_its_tensor(llama, tmp_path, kind, change, message):
+    def damage(tensors):
+        tensor = tensors.pop(f"{LAYER}.{kind}")
+        if change:
+            tensors[f"{LAYER}.{kind}"] = change(tensor)
+
+    with pytest.raises(errors.CheckpointError, match=f"{LAYER}.*{message}"):
+        load(edited(llama, tmp_path, damage))
+
+
+def test_offload_is_refused_or_float(llama, tmp_path):
+    places = dict.fromkeys(["model.embed_tokens", "model.layers.0", "model.norm"], "cpu")
+    places.update({"model.rotary_emb": "cpu", "lm_head": "cpu", "model.layers.1": "disk"})
+    with pytest.raises(errors.UnsupportedError, match=r"disk offload .* model\.layers\.1\."):
+        load_8bit(llama, places)
+    with pytest.raises(errors.UnsupportedError, match="disk offload"):
+        load(llama, QuaverConfig(), "auto", max_memory={"cpu": "90KB"})
+
+    model = load(llama, QuaverConfig(float_offload=True), places, offload_folder=tmp_path / "disk")
+    expected = logits(qt.quantize_(load(llama), skip=["layers.1"]))
+    assert torch.equal(logits(model), expected)
+    model.save_pretrained(tmp_path / "saved")
+    assert torch.equal(logits(load(tmp_path / "saved")), expected)
+
+
+def test_the_share_is_reported_and_a_low_one_warned_of(llama, tmp_path, caplog):
+    with caplog.at_level(logging.INFO, "quaver"):
+        report = qt.quantization_report(load_8bit(llama))
+    assert (report.int8, report.total) == (2 * (4 * 64 * 64 + 3 * 64 * 72), report.int8 + 12608)
+    assert "82.7% of the parameters are int8" in caplog.text
+
+    build("mixtral").save_pretrained(tmp_path)
+    for convert in lambda: load_8bit(tmp_path), lambda: qt.quantize_(build("mixtral")):
+        with pytest.warns(UserWarning, match=r"only \d+\.\d% .*experts.gate_up_proj stay float"):
+            convert()
+
+
+@pytest.mark.parametrize(
+    "hook",
+    [
+        "transformers.trainer_optimizer._OPTIMIZER_HANDLERS",
+        "transformers.trainer.Trainer.create_optimizer",
+    ],
+)
+def test_a_moved_hook_fails_loudly(monkeypatch, hook):
+    quaver.hf.uninstall()
+    monkeypatch.delattr(hook)
+    with pytest.raises(errors.UnsupportedError, match=f"{hook.split('.')[-1]}.*were tested"):
+        quaver.hf.install()
