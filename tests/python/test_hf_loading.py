@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 import quaver.hf
 import quaver.torch as qt
-from hf_models import TOKENS, build, load, load_8bit, logits
+from hf_models import SIZES, TOKENS, build, load, load_8bit, logits
 from quaver import errors
 from quaver.hf import QuaverConfig
 from reference import error
@@ -158,6 +158,25 @@ def test_a_layer_that_the_checkpoint_lacks_is_float_and_initialized(tmp_path):
         model = kind.from_pretrained(tmp_path / source, **options)
         assert type(model.pre_classifier) is torch.nn.Linear and len(int8_layers(model)) >= 5
         assert 0.015 < model.pre_classifier.weight.std() < 0.025 and logits(model).isfinite().all()
+
+
+@pytest.mark.filterwarnings("ignore:.*stay float")
+@pytest.mark.parametrize("kind", ["nomic_bert", "rwkv", "mamba"])
+def test_models_that_fuse_rescale_or_read_their_weights(tmp_path, kind):
+    config = transformers.AutoConfig.for_model(kind, **SIZES, intermediate_size=64)
+    auto = (
+        transformers.AutoModelForMaskedLM if "bert" in kind else transformers.AutoModelForCausalLM
+    )
+    auto.from_config(config).save_pretrained(tmp_path / "float")
+    model = auto.from_pretrained(
+        tmp_path / "float", quantization_config=QuaverConfig(), device_map="cpu"
+    )
+    model.save_pretrained(tmp_path / "int8")
+    assert int8_layers(model)
+    assert error(logits(model), logits(auto.from_pretrained(tmp_path / "float"))) < 0.03
+    assert torch.equal(
+        logits(auto.from_pretrained(tmp_path / "int8", device_map="cpu")), logits(model)
+    )
 
 
 @pytest.mark.parametrize("layout", ["absent", "col_turing", "col_ampere"])

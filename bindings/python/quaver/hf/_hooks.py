@@ -14,7 +14,8 @@ TESTED_VERSIONS = {"transformers": ("5.17", "5.27"), "peft": ("0.18", "0.22")}
 # "module:attribute", then any arguments that it must take.
 LOADING = (
     "transformers.core_model_loading:ConversionOps.convert input_dict",
-    "transformers.modeling_utils:PreTrainedModel.save_pretrained",
+    "transformers.core_model_loading:revert_weight_conversion",
+    "transformers.modeling_utils:PreTrainedModel.save_pretrained save_original_format",
     "transformers.modeling_utils:load_state_dict map_location",
     "transformers.quantizers.auto:AUTO_QUANTIZER_MAPPING",
     "transformers.quantizers.auto:AutoHfQuantizer.merge_quantization_configs",

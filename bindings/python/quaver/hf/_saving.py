@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from transformers import BitsAndBytesConfig, PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
@@ -54,6 +55,22 @@ def _refuse_mixtures(model: Any) -> None:
                 )
 
 
+def _reshapes_codes(model: Any) -> bool:
+    """Whether going back to the original checkpoint's format would join or split int8 layers."""
+    entries = {
+        f"{name}.{key}": tensor.to("meta")
+        for name, layer in model.named_modules()
+        if isinstance(layer, Int8Linear)
+        for key, tensor in layer.state_dict().items()
+    }
+    shapes = sorted(tensor.shape for tensor in entries.values())
+    try:
+        reverted = revert_weight_conversion(model, entries)
+    except (RuntimeError, IndexError, ValueError):  # as for the scalar weight_format
+        return True
+    return sorted(tensor.shape for tensor in reverted.values()) != shapes
+
+
 @contextlib.contextmanager
 def _attributes(owner: object, values: dict[str, Any]) -> Iterator[None]:
     """Only for a while, since a float model may share this config object."""
@@ -75,6 +92,8 @@ def _save(original: Callable[..., Any], model: Any, *arguments: Any, **keywords:
     values: dict[str, Any] = {"quantization_config": peer_config(model)}
     if isinstance(head := model.get_output_embeddings(), Int8Linear) and not head.trainable:
         values["tie_word_embeddings"] = False  # it has codes of its own
+    if _reshapes_codes(model):
+        keywords["save_original_format"] = False
     with _attributes(model.config, values):
         return original(model, *arguments, **keywords)
 

@@ -25,6 +25,7 @@ _Model = TypeVar("_Model", bound=nn.Module)
 
 _HEAD_NAMES = ("lm_head", "head", "classifier", "score", "embed_out", "qa_outputs")
 _METADATA = ("dtype", "device", "shape", "size", "ndim", "is_cuda", "requires_grad")
+_RESCALED_IN_PLACE = (("RwkvSelfAttention", "output"), ("RwkvFeedForward", "value"))
 _LOW_SHARE = 0.5
 
 
@@ -234,6 +235,8 @@ def parent_reads_weight(model: nn.Module, name: str) -> bool:
     if getattr(parent, "slow_but_exact", None) is False:
         return False  # BLOOM, only with that debugging switch on
     kind: type = parent.__class__
+    if (kind.__name__, child) in _RESCALED_IN_PLACE:
+        return True
     return child in _children_read_directly(kind)
 
 

@@ -169,10 +169,12 @@ class Optimizer8bit(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint that the peer loads too."""
-        if self.is_paged and torch.cuda.is_initialized():
-            for device in {param.device for param in self.state if param.is_cuda}:
-                torch.cuda.synchronize(device)
         result = super().state_dict()
+        if not self._overrides("init_state", "update_step", "step"):
+            # It waits for paged state, and describes sharded state.
+            result["state"] = self._engine_for(self._runs(self.param_groups)).state_dict()["state"]
+        elif self.is_paged and torch.cuda.is_initialized():
+            torch.cuda.synchronize()
         for key, state in result["state"].items():
             if "step" in state:  # the peer would cast a tensor to the parameter's 16 bits
                 result["state"][key] = {**state, "step": int(state["step"])}
