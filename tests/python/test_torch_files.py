@@ -2,6 +2,8 @@
 
 import copy
 import json
+import re
+from pathlib import Path
 
 import pytest
 import safetensors.torch
@@ -172,3 +174,12 @@ def test_what_cant_be_saved_or_resumed_is_refused(tmp_path):
     qt.save(path, model)
     with pytest.raises(CheckpointError, match="no optimizer state"):
         qt.load(path, model, qt.optim.AdamW8bit(model[2].parameters()))
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs" / "files.md").read_text()
+    examples = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(examples), {})
+    assert quaver.File("run.safetensors").numpy("optimizer.2.weight.step") == 2
+    assert quaver.File("large.safetensors").numpy("block3").min() == 3
