@@ -5,8 +5,10 @@
 #include "kernels/book_codec.h"
 #include "kernels/optimizer.h"
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares its argument */
 #define QV_EACH_MOMENT(moment)                                                                     \
     QV_UNROLL for (int moment = 0; (moment) < QV_MOMENT_COUNT; (moment)++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 /* Over a block's advanced moments, lane by lane. */
 typedef struct qv_block_summary {

@@ -64,6 +64,7 @@ apt_install() {
         as_root=(sudo -n "${as_root[@]}")
     fi
     say "installing $* with apt-get"
+    as_root=(flock "$root/scripts" "${as_root[@]}") # stages may run side by side
     local install=("${as_root[@]}" apt-get install -y --no-install-recommends "$@")
     "${install[@]}" &>/dev/null || { quietly "${as_root[@]}" apt-get update && quietly "${install[@]}"; }
 }

@@ -1,6 +1,7 @@
 # Runs the stages of a test script, and adds up their results.
 passed=0 failed=0 skipped=0
 failed_stages=()
+beside='' beside_log=build/logs/beside.log
 
 # A stage exits with this where the machine can't run it.
 readonly SKIP=77
@@ -37,7 +38,34 @@ stage() {
     say "stage $1 took $((SECONDS - started)) s"
 }
 
+# start_beside STAGE...: runs them in a second copy of the script, whose output `finish` shows.
+start_beside() {
+    mkdir -p build/logs
+    say "also running $*, into $beside_log"
+    set -m # a process group, so that it can be stopped whole
+    "$script" "$@" </dev/null &>"$beside_log" &
+    beside=$!
+    set +m
+    trap '[[ -z $beside ]] || kill -- "-$beside" 2>/dev/null' EXIT
+}
+
+join_beside() {
+    local status=0 totals
+    wait "$beside" || status=$?
+    beside=''
+    cat "$beside_log"
+    totals=$(tail -n 1 "$beside_log")
+    passed=$((passed + $(count passed "$totals")))
+    skipped=$((skipped + $(count skipped "$totals")))
+    ((status != 0)) || return 0
+    local failures
+    failures=$(count failed "$totals")
+    failed=$((failed + (failures > 0 ? failures : 1)))
+    failed_stages+=("those in $beside_log")
+}
+
 finish() {
+    [[ -z $beside ]] || join_beside
     ((failed == 0)) || say "failed: ${failed_stages[*]}"
     echo "$passed passed, $failed failed, $skipped skipped"
     ((failed == 0))
