@@ -2,13 +2,16 @@
  * method, in Winograd's form. It does seven products of quarters in place of eight, and is exact,
  * as sums of four codes still fit int16.
  *
- * A tile is two of the micro-kernel's in each direction, and a block is twice as deep. Packing
- * leaves seven left operands for each tile of rows, and seven panels for each tile of columns.
+ * A band is two of the micro-kernel's tiles in each direction, and a block is twice as deep.
+ * Packing leaves seven left operands for each band, and seven panels for each tile of columns.
  */
 #ifndef QV_CPU_KERNELS_GEMM_STRASSEN_H
 #define QV_CPU_KERNELS_GEMM_STRASSEN_H
 
 enum { PRODUCTS = 7, LEFT_SLOT = TILE_ROWS * LEFT_STRIDE };
+
+/* A tile has several bands of rows, so that each panel is used again while in the L1 cache. */
+enum { BANDS = 4, BAND_WORDS = 2 * QV_SPREAD * LEFT_SLOT };
 
 typedef int16_t shorts __attribute__((vector_size(4 * QV_LANES)));
 
@@ -64,7 +67,7 @@ static void pack_seven_lefts(const qv_operand *left, qv_block block, int32_t *pa
                 combine_left(packed + row * LEFT_STRIDE + word);
         _Pragma("GCC unroll 1") for (int row = 0; row < PRODUCTS * TILE_ROWS; row++)
             finish_row(packed + row * LEFT_STRIDE, half);
-        packed += 2 * QV_SPREAD * LEFT_SLOT;
+        packed += BAND_WORDS;
     }
 }
 
@@ -88,15 +91,9 @@ QV_INLINE void store_quarter(qv_sums sums, size_t at, vu values) {
     vi_store(sums.words + at, (vi)(sums.add ? values + (vu)vi_load(sums.words + at) : values));
 }
 
-static void multiply_seven_tiles(const int32_t *left, const int32_t *right, int64_t depth,
-                                 qv_sums sums) {
-    const int64_t half = half_depth(depth);
-    vu p[PRODUCTS][TILE_ROWS][TILE_VECTORS];
-    _Pragma("GCC unroll 1") for (int i = 0; i < PRODUCTS; i++) {
-        multiply_panel(left, right, half, (qv_sums){(int32_t *)p[i], TILE_COLUMNS, false});
-        left += LEFT_SLOT;
-        right += panel_words(half);
-    }
+typedef vu seven_tiles[PRODUCTS][TILE_ROWS][TILE_VECTORS];
+
+QV_INLINE void combine_products(seven_tiles p, qv_sums sums) {
     const size_t below = TILE_ROWS * (size_t)sums.stride;
     EACH_TILE_VECTOR(r, v) {
         const size_t at = (size_t)(r * sums.stride + v * QV_LANES);
@@ -108,10 +105,25 @@ static void multiply_seven_tiles(const int32_t *left, const int32_t *right, int6
     }
 }
 
+static void multiply_seven_tiles(const int32_t *left, const int32_t *right, int64_t depth,
+                                 qv_sums sums) {
+    const int64_t half = half_depth(depth);
+    seven_tiles products[BANDS];
+    _Pragma("GCC unroll 1") for (int i = 0; i < PRODUCTS; i++, right += panel_words(half)) {
+        _Pragma("GCC unroll 1") for (int band = 0; band < BANDS; band++)
+            multiply_panel(left + band * BAND_WORDS + i * LEFT_SLOT, right, half,
+                           (qv_sums){(int32_t *)products[band][i], TILE_COLUMNS, false});
+    }
+    _Pragma("GCC unroll 1") for (int band = 0; band < BANDS; band++) {
+        combine_products(products[band], sums);
+        sums.words += 2 * TILE_ROWS * sums.stride;
+    }
+}
+
 static const qv_gemm_kernels strassen = {
     .word_values = 2 * WORD_VALUES,
     .left_words = QV_SPREAD * LEFT_STRIDE,
-    .tile_rows = 2 * TILE_ROWS,
+    .tile_rows = BANDS * 2 * TILE_ROWS,
     .tile_columns = 2 * TILE_COLUMNS,
     .block_columns = 96,
     .spread = true,
