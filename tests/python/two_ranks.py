@@ -19,7 +19,7 @@ import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed import fsdp
 from torch.distributed.checkpoint import state_dict as dcp_state
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -72,15 +72,16 @@ def run(optimizer, steps, spoil=lambda grads: None):
 
 
 def gathered(tensors):
-    """By way of pickle, since gloo gathers no GPU tensor."""
+    """Gloo gathers no GPU tensor, so their rows go by way of pickle."""
 
     def whole(tensor):
         if not isinstance(tensor, DTensor):
             return tensor.detach()
+        if tensor.is_cpu:
+            return tensor.detach().full_tensor()
         parts = [None, None]
         dist.all_gather_object(parts, tensor.to_local().detach().cpu())
-        (placement,) = tensor.placements
-        return torch.cat(parts, placement.dim) if placement.is_shard() else parts[0]
+        return torch.cat(parts)
 
     return list(map(whole, tensors))
 
@@ -285,6 +286,31 @@ def fsdp_shards_int8_weights(mesh, folder):
     assert torch.equal(model[0].base.dequantize(), network()[0].base.dequantize())
 
 
+def fsdp_on_meshes_of_two_dimensions(mesh, folder):
+    for shape in (1, 2), (2, 1):
+        model = shard(network(), init_device_mesh("cpu", shape, mesh_dim_names=("copy", "shard")))
+        fit(model, lamb(model, optim_bits=32), range(3))
+        assert_trained_alike(model, 2e-3, optim_bits=32)
+
+
+def fsdp_around_compiled_blocks(mesh, folder):
+    model = network()
+    model[1].compile(backend="aot_eager", fullgraph=True)
+    fit(
+        shard(nn.Sequential(*map(nn.Sequential, model)), mesh), lamb(model, optim_bits=32), range(3)
+    )
+    assert_trained_alike(model, 2e-3, optim_bits=32)
+
+
+def an_overflow_on_one_rank_stops_both(mesh, folder):
+    param = nn.Parameter(split(torch.ones(4), mesh))
+    optimizer, scaler = optim.AdamW8bit([param], max_grad_norm=1.0), torch.amp.GradScaler("cpu")
+    scaler.scale(torch.ones(()))
+    param.grad = split(torch.tensor([math.inf, 1, 1, 1]), mesh)
+    scaler.step(optimizer)
+    assert (param.to_local() == 1).all() and optimizer.state[param]["step"] == 0
+
+
 def fsdp_with_half_adapters(mesh, folder):
     model = shard(network(torch.float16), mesh)
     fit(model, lamb(model), range(3), dtype=torch.float16)
@@ -340,6 +366,9 @@ CPU_ONLY = (
     misplaced_state_is_refused,
     ddp,
     fsdp_shards_int8_weights,
+    fsdp_on_meshes_of_two_dimensions,
+    fsdp_around_compiled_blocks,
+    an_overflow_on_one_rank_stops_both,
     fsdp_with_half_adapters,
     fsdp_with_mixed_precision_and_recomputation,
     fsdp_resumes_into_a_meta_model,
