@@ -44,6 +44,21 @@ def test_side_stream(cuda):
     assert torch.equal(y, expected) and (scales == 1).all() and (param == -1).all()
 
 
+@pytest.mark.parametrize("int8", [False, True])
+def test_both_passes_of_an_mlp_on_a_side_stream(cuda, int8):
+    mlp = qt.FusedMLP(128, device=cuda)
+    mlp = qt.quantize_(mlp) if int8 else mlp
+
+    def gradient(x):
+        return torch.autograd.grad(mlp(x.requires_grad_()).square().sum(), x)[0]
+
+    x = torch.zeros(40, 128, device=cuda)
+    expected = gradient(torch.ones_like(x))
+    with busy_side_stream():
+        result = gradient(x.fill_(1))
+    assert torch.equal(result, expected)
+
+
 def test_arrays_from_a_side_stream(cuda):
     x = torch.zeros(4096, device=cuda)
     with busy_side_stream():

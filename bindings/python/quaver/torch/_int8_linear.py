@@ -27,6 +27,7 @@ _is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 _is_grad_enabled = torch.is_grad_enabled
 
 _layers: "weakref.WeakSet[Int8Linear]" = weakref.WeakSet()  # to find the scales of shared codes
+_HELD = "_is_int8_weight"  # marks their codes, so that new ones cost no search
 
 
 def checked_activation(activation: Activation | None, width: int) -> Activation | None:
@@ -112,7 +113,6 @@ class Int8Linear(nn.Linear):
         self.return_residual = return_residual
         self.register_buffer("SCB", None)
         self.register_buffer("weight_format", None)
-        _layers.add(self)
         if not trainable:
             self._freeze(self.weight.detach())
 
@@ -212,7 +212,7 @@ class Int8Linear(nn.Linear):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         nn.Module.__setstate__(self, state)
-        _layers.add(self)
+        self._note_as_holder()
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         """Makes `a.weight = b.weight` tie: codes bring their scales, and floats need none."""
@@ -223,10 +223,17 @@ class Int8Linear(nn.Linear):
             if not param.is_meta:  # loaders put placeholders there
                 self._buffers.update(SCB=None, weight_format=None)
             return
-        for other in _layers:
+        for other in _layers if _HELD in vars(param) else ():
             if other is not self and other._parameters.get("weight") is param:
                 self._buffers.update(SCB=other.SCB, weight_format=other.weight_format)
-                return
+                break
+        self._note_as_holder()
+
+    def _note_as_holder(self) -> None:
+        codes = self._parameters.get("weight")
+        if codes is not None and not codes.is_floating_point():
+            vars(codes)[_HELD] = True
+            _layers.add(self)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         exact = () if self.trainable else (self.weight, self.SCB, self.weight_format)
@@ -238,6 +245,7 @@ class Int8Linear(nn.Linear):
             return result
 
         nn.Module._apply(self, move_without_casting, recurse)
+        self._note_as_holder()
         return self
 
     def _load_from_state_dict(
