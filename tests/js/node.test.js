@@ -39,6 +39,27 @@ test("save replaces a file that is in use, and load reads it", async () => {
   same(fs.readdirSync(path.dirname(file)), [path.basename(file)]);
 });
 
+test("saves and loads that aren't awaited keep their order", async () => {
+  const qv = await init({ engine });
+  const file = path.join(scratchFolder(), "order.safetensors");
+  const saves = [1 << 22, 1].map((size) => qv.save(file, { x: qv.zeros([size]) }));
+  same((await qv.load(file)).describe("x").shape, [1]);
+  await Promise.all(saves);
+  same((await qv.load(file)).describe("x").shape, [1]);
+});
+
+test("a worker or the process may end in the middle of an asynchronous call", async () => {
+  const busy = `import(${JSON.stringify(import.meta.resolve("quaver"))}).then(async ({ init }) => {
+    const qv = await init({ engine: "${engine}", threads: 2 });
+    const x = qv.zeros([700, 700]);
+    await qv.denseAsync(x, x);
+    setTimeout(() => process.exit(0), 5);
+    for (;;) (await qv.denseAsync(x, x)).dispose();
+  });`;
+  same(await once(new Worker(busy, { eval: true }), "exit"), [0]);
+  same(await runScript(busy), "");
+});
+
 test("a file that can't be read or written is named, and the old one stays", async () => {
   const qv = await init({ engine });
   const folder = scratchFolder();

@@ -11,10 +11,10 @@ static void give_device(js_call *call, qv_device device) {
     js_give(call, device.index);
 }
 
-/* Gives the rank, which the library refuses if it is more than was read. */
+/* Gives the rank, which the library refuses if it is more than `sizes` holds. */
 static int32_t take_sizes(js_call *call, int64_t sizes[QV_MAX_RANK]) {
     const int32_t rank = js_take_int(call);
-    for (int32_t i = 0; i < rank && i < QV_MAX_RANK; i++) sizes[i] = (int64_t)js_take(call);
+    for (int32_t i = 0; i < rank; i++) sizes[i % QV_MAX_RANK] = (int64_t)js_take(call);
     return rank;
 }
 

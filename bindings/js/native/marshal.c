@@ -71,10 +71,12 @@ static void fill_struct(js_call *call, const qv_struct_info *type, char *value, 
         if (field->kind != QV_FIELD_OPTIONS) continue;
         void **nested = (void **)(value + field->offset);
         const int32_t nested_count = js_take_int(call);
-        if (nested_count < 0 && previous)
+        if (nested_count < 0 && previous) {
             *nested = *(void *const *)(previous + field->offset);
-        else if ((*nested = allocate(call, field->type->size)))
-            fill_struct(call, field->type, *nested, nested_count, NULL);
+            continue;
+        }
+        *nested = allocate(call, field->type->size);
+        if (*nested) fill_struct(call, field->type, *nested, nested_count, NULL);
     }
 }
 

@@ -3,7 +3,9 @@ import { ArgumentError } from "./errors.js";
 
 /** "Float32Array", "Array" and so on, whichever realm made the value. */
 export function tagOf(value: unknown): string {
-  return Object.prototype.toString.call(value).slice("[object ".length, -1);
+  if (typeof value !== "object" || !value) return typeof value;
+  if (Array.isArray(value)) return "Array";
+  return (value as { [Symbol.toStringTag]?: string })[Symbol.toStringTag] ?? "Object";
 }
 
 export function show(value: unknown): string {

@@ -21,8 +21,20 @@ export class Checkpoint {
   constructor(readonly load: (name: string, param: Tensor) => Reply) {}
 }
 
+/** A parameter with its qv_optimizer_entry. */
+interface Slot extends Leaf<Tensor> {
+  entry: Values;
+}
+
 function isTensor(node: unknown): node is Tensor {
   return node instanceof Tensor;
+}
+
+function stateOf(entry: Values): Record<string, Tensor> {
+  const state = Object.entries(entry).filter(
+    ([field, value]) => field !== "param" && isTensor(value),
+  );
+  return Object.fromEntries(state) as Record<string, Tensor>;
 }
 
 /** Updates tensors in place, all in one call, keeping 8-bit or 32-bit state. */
@@ -32,12 +44,11 @@ export class Optimizer extends Resource {
   /** By parameter, then by field of qv_optimizer_entry, as "step" or "firstScales". */
   readonly state: Readonly<Record<string, Readonly<Record<string, Tensor>>>>;
   /** These three are read at every step, so a schedule assigns `options.lr`. */
-  options: Hyperparameters & { method?: Method };
-  overrides: Record<string, Hyperparameters>;
-  stepOptions: StepOptions;
+  readonly options: Hyperparameters & { readonly method?: Method };
+  readonly overrides: Record<string, Hyperparameters>;
+  readonly stepOptions: StepOptions;
   readonly #session: Session;
-  readonly #leaves: Leaf<Tensor>[];
-  readonly #seeds = new Map<string, unknown>();
+  readonly #slots: Slot[];
   #disposed = false;
 
   /** `params` are tensors or layers, alone or in arrays and objects. They remain the caller's. */
@@ -54,16 +65,18 @@ export class Optimizer extends Resource {
       seed = 0,
       overrides = {},
       stepOptions = {},
-      ...rest
+      ...hyperparameters
     } = options;
-    this.#leaves = flatten("params", params, isTensor);
-    if (!this.#leaves[0]) throw new ArgumentError("params holds no tensor");
-    const session = (this.#session = this.#leaves[0].value.session);
-    this.params = Object.fromEntries(this.#leaves.map(({ name, value }) => [name, value]));
-    this.options = source instanceof Checkpoint ? rest : { method: source, ...rest };
+    const leaves = flatten("params", params, isTensor);
+    if (!leaves[0]) throw new ArgumentError("params holds no tensor");
+    const session = (this.#session = leaves[0].value.session);
+    for (const { name, value } of leaves) session.admit(`params.${name}`, value, "Tensor");
+    this.params = Object.fromEntries(leaves.map(({ name, value }) => [name, value]));
+    this.options = source instanceof Checkpoint ? {} : { method: source, ...hyperparameters };
     this.overrides = { ...overrides };
     this.stepOptions = { ...stepOptions };
-    this.#checkNames();
+
+    this.#checkOverrides();
     session.table.struct("qv_optimizer_options", "options", this.options);
     session.table.struct("qv_step_options", "options.stepOptions", stepOptions);
     choice("options.bits", bits, [8, 32]);
@@ -72,52 +85,45 @@ export class Optimizer extends Resource {
       integer("options.min8bitSize", min8bitSize),
       Number(flag("options.offload", offload)),
     ];
-    const stream = BigInt(integer("options.seed", seed, 32) >>> 0) << 32n;
+    // Each parameter gets its own stream of roundings, and the same one as in Python.
+    const firstSeed = BigInt(integer("options.seed", seed, 32) >>> 0) << 32n;
 
-    const makeState = (
-      { name, value }: Leaf<Tensor>,
-      position: number,
-    ): [string, Record<string, Tensor>] => {
-      session.admit(`params.${name}`, value, "Tensor");
-      if (source instanceof Checkpoint)
-        return [name, this.#adoptState(name, source.load(name, value), position === 0)];
-      const entry = {
-        options: this.#optionsOf(name),
-        param: value,
-        seed: stream + BigInt(position),
-      };
-      // Making state reads no values, so it needn't wait for asynchronous calls.
-      const words = session.table
-        .struct(ENTRY, name, entry)
-        .map((word) => (typeof word === "object" ? word.cell.address : word));
-      return [
-        name,
-        this.#adoptState(name, session.send("optimizer_state_create", [...storage, ...words])),
-      ];
+    const toSlot = (leaf: Leaf<Tensor>, position: number): Slot => {
+      const reply =
+        source instanceof Checkpoint
+          ? source.load(leaf.name, leaf.value)
+          : this.#createState(leaf, storage, firstSeed + BigInt(position));
+      const entry = session.table.read(ENTRY, reply, (address, field) =>
+        field === "param" || field === "lrTensor" ? undefined : Tensor.adopt(session, address),
+      );
+      if (source instanceof Checkpoint) this.#resumeOptions(leaf.name, entry.options as Values);
+      return { ...leaf, entry: { ...entry, param: leaf.value, grad: null } };
     };
-    this.state = session.heap.scope(() => Object.fromEntries(this.#leaves.map(makeState)));
+    this.#slots = session.heap.scope(() => leaves.map(toSlot));
+    this.state = Object.fromEntries(this.#slots.map(({ name, entry }) => [name, stateOf(entry)]));
   }
 
-  /** Of loaded options, the first parameter's become `options`, and differences `overrides`. */
-  #adoptState(name: string, reply: Reply, firstLoaded?: boolean): Record<string, Tensor> {
-    const session = this.#session;
-    const { options, seed, ...tensors } = session.table.read(ENTRY, reply, (address, field) =>
-      field === "param" || field === "lrTensor" ? undefined : Tensor.adopt(session, address),
-    );
-    this.#seeds.set(name, seed);
-    if (firstLoaded) this.options = options as Values;
-    if (firstLoaded === false) {
-      const shared = this.options as Values;
-      const own = Object.entries(options as Values).filter(([key, value]) => value !== shared[key]);
-      if (own.length) this.overrides[name] = Object.fromEntries(own);
-    }
-    delete tensors.param;
-    return tensors as Record<string, Tensor>;
+  #createState({ name, value: param }: Leaf<Tensor>, storage: number[], seed: bigint): Reply {
+    const entry = { options: this.#optionsOf(name), param, seed };
+    const words = this.#session.table.struct(ENTRY, name, entry);
+    // It reads no values, so it needn't wait for asynchronous calls.
+    const addresses = words.map((word) => (typeof word === "object" ? word.cell.address : word));
+    return this.#session.send("optimizer_state_create", [...storage, ...addresses]);
   }
 
-  #checkNames(): void {
-    if (Object.keys(this.overrides).length)
-      only("overrides", this.overrides, Object.keys(this.params));
+  /** The first parameter's saved options become `options`, and the others' differences overrides. */
+  #resumeOptions(name: string, saved: Values): void {
+    const shared = (
+      this.options.method ? this.options : Object.assign(this.options, saved)
+    ) as Values;
+    const own = Object.entries(saved).filter(([key, value]) => value !== shared[key]);
+    if (own.length) this.overrides[name] = Object.fromEntries(own);
+  }
+
+  #checkOverrides(): void {
+    for (const name in this.overrides)
+      if (!Object.hasOwn(this.params, name))
+        only("overrides", this.overrides, Object.keys(this.params));
   }
 
   #optionsOf(name: string): Hyperparameters {
@@ -126,17 +132,12 @@ export class Optimizer extends Resource {
       : this.options;
   }
 
-  /** @internal Each parameter with its qv_optimizer_entry. */
-  entries(): [Leaf<Tensor>, Values][] {
+  /** @internal With their options up to date. */
+  slots(): readonly Slot[] {
     if (this.#disposed) throw new DisposedError("the optimizer was disposed");
-    this.#checkNames();
-    return this.#leaves.map((leaf) => {
-      const { name, value: param } = leaf;
-      return [
-        leaf,
-        { options: this.#optionsOf(name), param, seed: this.#seeds.get(name), ...this.state[name] },
-      ];
-    });
+    this.#checkOverrides();
+    for (const { name, entry } of this.#slots) entry.options = this.#optionsOf(name);
+    return this.#slots;
   }
 
   /**
@@ -144,18 +145,15 @@ export class Optimizer extends Resource {
    * A parameter whose gradient is null is left alone.
    */
   step(grads: Tree, options: StepOptions = {}): void {
-    const entries = this.entries().map(([{ name, path }, entry]) => {
+    const entries = this.slots().map(({ name, path, entry }) => {
       const grad = follow(grads, path);
-      const place = ["grads", ...path].join(".");
-      if (grad === undefined)
-        throw new ArgumentError(`${place} is missing; null skips the parameter "${name}"`);
+      const place = name ? `grads.${name}` : "grads";
+      if (grad === undefined) throw new ArgumentError(`${place} is missing; null would skip it`);
       if (grad !== null) this.#session.admit(place, grad, "Tensor");
       return { ...entry, grad };
     });
-    this.#session.op("optimizerStep", {
-      entries,
-      options: { ...this.stepOptions, ...record("options", options) },
-    });
+    const stepOptions = { ...this.stepOptions, ...record("options", options) };
+    this.#session.op("optimizerStep", { entries, options: stepOptions });
   }
 
   stepAsync(grads: Tree, options?: StepOptions): Promise<void> {

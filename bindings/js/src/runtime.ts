@@ -52,6 +52,8 @@ const CODE_BOOK_SIZE = 256;
 export class Runtime extends Resource {
   readonly #session: Session;
   readonly #notes: string[];
+  /** Keeps WebAssembly's file operations in order, as the queue keeps the addon's. */
+  #saves = Promise.resolve();
 
   /** @internal */
   constructor(session: Session, notes: string[]) {
@@ -158,12 +160,14 @@ export class Runtime extends Resource {
   /** In Node: `serialize` to a path. A write that fails leaves the old file. */
   async save(place: string | URL, contents: Tree, options?: SaveOptions): Promise<void> {
     const path = pathOf(place);
-    if (this.#session.engine.name === "wasm")
-      await replaceFile(path, await this.serializeAsync(contents, options));
-    else
-      await this.background(() => {
+    if (this.#session.engine.name === "native")
+      return this.background(() => {
         new Writer(this.#session, contents, options).save(path);
       });
+    const ready = Promise.all([this.serializeAsync(contents, options), this.#saves]);
+    const saved = ready.then(([bytes]) => replaceFile(path, bytes));
+    this.#saves = Promise.allSettled([this.#saves, saved]).then(() => undefined);
+    return saved;
   }
 
   /** In Node: opens a file, which the addon maps rather than reads. */
@@ -175,6 +179,7 @@ export class Runtime extends Resource {
         this.#session.submit("file_open", [path], file);
         return file;
       });
+    await this.#saves;
     const bytes = await readFile(path);
     try {
       return this.deserialize(bytes);

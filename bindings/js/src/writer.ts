@@ -73,7 +73,7 @@ export class Writer extends Handle {
   #addOptimizer(optimizer: unknown): void {
     if (!(optimizer instanceof Optimizer)) refuse("options.optimizer", optimizer, "an Optimizer");
     const { table } = this.session;
-    for (const [{ name }, entry] of optimizer.entries())
+    for (const { name, entry } of optimizer.slots())
       this.#list(
         "add_optimizer_state",
         text("a parameter's name", name),

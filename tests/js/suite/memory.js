@@ -26,7 +26,10 @@ test("user case 30: results outlive growth, and tensors work above 2 GB", async 
   same(result.toArray(), [0, 2, 3]);
 });
 
-test("user case 31: running out of memory is a typed error that spares older layers", async (qv) => {
+test("user case 31: running out of memory is a typed error that spares older layers", async (_, options) => {
+  // Filling all 4 GiB takes seconds, so only the runs with one thread do.
+  const wasm = options.threads === 1 ? {} : { maximumBytes: 800 * MB };
+  const qv = await init({ ...options, wasm });
   const small = Int8Linear.fromFloat(qv.tensor([2, 0, 0, 2], [2, 2]), null, {
     mode: "weight_only",
   });
@@ -49,6 +52,7 @@ test("user case 31: running out of memory is a typed error that spares older lay
   same([small.forward(x), await small.forwardAsync(x)], [expected, expected]);
   layers.pop().dispose();
   same(makeLayer(350).weight.shape, [350, MB]);
+  qv.dispose();
 });
 
 test("a capped WebAssembly memory can be filled to the last byte, and emptied", async (_, options) => {
