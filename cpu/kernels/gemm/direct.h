@@ -74,9 +74,9 @@ static vi multiply_spills(const int32_t *row, int64_t block_stride, const direct
 }
 #endif
 
-/* One packed block's worth, from `at` to `end`. */
+/* One packed block's worth, from `at` to `end`. 64-bit counters would slow wasm32's loop. */
 QV_INLINE void add_block(direct_dots dots, int rows, const int32_t *words, direct_group *group,
-                         qv_dtype dtype, int64_t at, int64_t end) {
+                         qv_dtype dtype, intptr_t at, intptr_t end) {
 #ifdef WINOGRAD
     for (; group->winograd && at + 2 * VECTOR_VALUES <= end; at += 2 * VECTOR_VALUES) {
         prefetch_streams(group, dtype, at);

@@ -11,8 +11,12 @@
 #define WINOGRAD
 #define FINISHES_PANELS
 
-/* In place, a weight's own term costs as much as one more row. */
+/* In place, a weight's own term costs as much as one more row. V8 would spill a sum as well. */
+#ifdef QV_SIMD_WASM
+enum { FEWEST_WINOGRAD_ROWS = INT32_MAX };
+#else
 enum { FEWEST_WINOGRAD_ROWS = 8 };
+#endif
 
 QV_INLINE vi add_crossed(vi sum, vi a0, vi a1, vi b0, vi b1) {
     typedef int16_t pairs __attribute__((vector_size(4 * QV_LANES)));
