@@ -67,8 +67,9 @@ static void plan_blocks(qv_product_plan *plan, const qv_product *product, int64_
         gemm->block_columns * qv_max(widening, 1) / (product->gated ? 2 : 1);
     most_rows /= qv_max(widening, 1);
     const bool many_rows = plan->chunk_rows >= 2 * threads * most_rows;
-    plan->block_columns =
-        even_part(product->n, most_columns, many_rows ? 1 : threads, gemm->tile_columns);
+    /* Blocks start on a whole byte of a ReLU mask. */
+    const int64_t multiple = gemm->tile_columns % 8 ? 2 * gemm->tile_columns : gemm->tile_columns;
+    plan->block_columns = even_part(product->n, most_columns, many_rows ? 1 : threads, multiple);
     const int64_t column_blocks = qv_divide_up(product->n, plan->block_columns);
     plan->block_rows =
         even_part(plan->chunk_rows, most_rows, qv_max(threads / column_blocks, 1), gemm->tile_rows);
