@@ -1,0 +1,119 @@
+"""The `quaver` command."""
+
+import argparse
+import json
+import math
+import os
+import signal
+import sys
+import warnings
+from collections.abc import Sequence
+
+import quaver
+
+_INTERRUPTED = 128 + signal.SIGINT
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            options.run(options)
+            sys.stdout.flush()
+    except BrokenPipeError:  # as under `| head`; Python would complain again at its exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (quaver.QuaverError, OSError) as error:
+        _say(f"error: {error}")
+        return 1
+    except KeyboardInterrupt:
+        _say("interrupted")
+        return _INTERRUPTED
+    return 0
+
+
+def _say(message: str) -> None:
+    print(f"quaver: {message}", file=sys.stderr)
+
+
+def _threshold(text: str) -> float:
+    value = float(text)
+    if not 0 <= value < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} must be finite and at least 0")
+    return value
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="quaver", description="An 8-bit compute runtime.")
+    parser.add_argument("--version", action="version", version=f"Quaver {quaver.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    summary = "show the back ends, and why CUDA isn't used"
+    info = commands.add_parser("info", help=summary, description=summary)
+    info.set_defaults(run=_run_info)
+
+    summary = "turn a transformers model into a bitsandbytes 8-bit checkpoint"
+    quantize = commands.add_parser("quantize", help=summary, description=summary)
+    quantize.set_defaults(run=_run_quantize)
+    add = quantize.add_argument
+    add(
+        "model", metavar="MODEL", help="a Hugging Face Hub name, or a folder with safetensors files"
+    )
+    add("out", metavar="OUT", help="a folder that is empty or doesn't exist yet")
+    add(
+        "--threshold",
+        type=_threshold,
+        default=6.0,
+        help="the size from which activations stay float when the model runs (default 6; 0: never)",
+    )
+    add(
+        "--skip",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="keep this module float: a name, its last parts or a glob; may be repeated",
+    )
+    add("--revision", help="the branch, tag or commit of a Hub model")
+    add("--no-progress", dest="progress", action="store_false", help="show no progress bar")
+    for command in info, quantize:
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+    return parser
+
+
+def _run_info(options: argparse.Namespace) -> None:
+    info = quaver.info()
+    if options.json:
+        print(json.dumps(info, indent=2))
+        return
+    on_gpu = info["device"] != "cpu"
+    print(f"Quaver  {info['version']}")
+    print(f"Device  {info['device']}")
+    print(
+        f"CPU     tier {info['cpu_tier']}, {info['threads']} thread{'s' * (info['threads'] != 1)}"
+    )
+    print(f"CUDA    {'' if on_gpu else 'not used: '}{info['cuda']}")
+
+
+def _run_quantize(options: argparse.Namespace) -> None:
+    from quaver.cli import _quantize  # it needs torch and transformers, which `info` doesn't
+
+    # Leave by an exception, so that the unfinished output is removed.
+    stops = signal.SIGTERM, signal.SIGHUP
+    handlers = {
+        number: signal.signal(number, lambda caught, _: sys.exit(128 + caught))
+        for number in stops
+        if signal.getsignal(number) == signal.SIG_DFL
+    }
+    try:
+        report = _quantize.quantize_model(
+            options.model,
+            options.out,
+            threshold=options.threshold,
+            skip=options.skip,
+            revision=options.revision,
+            progress=options.progress,
+        )
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+    print(report.as_json() if options.json else report)

@@ -1,0 +1,147 @@
+"""`quaver quantize`: rewrites a checkpoint tensor by tensor."""
+
+import contextlib
+import importlib.util
+import json
+import math
+import re
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+import quaver
+from quaver.cli._output import check_destination, staged
+from quaver.cli._report import Layer, Report
+from quaver.cli._source import CONFIG, INDEX, WEIGHTS, Source
+from quaver.errors import CheckpointError, UnavailableError
+
+_ERROR_CHUNK_VALUES = 2**20
+
+
+def quantize_model(
+    model: str,
+    out: str,
+    *,
+    threshold: float,
+    skip: Sequence[str],
+    revision: str | None,
+    progress: bool,
+) -> Report:
+    """Whatever can be refused is refused before anything is written."""
+    destination = check_destination(out)
+    if missing := [
+        name for name in ("torch", "transformers") if not importlib.util.find_spec(name)
+    ]:
+        raise UnavailableError(
+            f"quantize reads the model's structure with {' and '.join(missing)}, which this "
+            "environment lacks; install Quaver with its `hf` extra"
+        )
+    source = Source.open(model, revision)
+
+    from tqdm import tqdm
+
+    from quaver.cli._plan import make_plan  # takes seconds, so the quick refusals come first
+
+    tensors = {key: each for shard in source.shards.values() for key, each in shard.tensors.items()}
+    plan = make_plan(source.config, tensors, threshold, skip)
+    report = Report(str(destination), values=sum(math.prod(t.shape) for t in tensors.values()))
+    total = sum(tensor.nbytes for tensor in tensors.values())
+    bar = tqdm(desc="Quantizing", total=total, unit="B", unit_scale=True, disable=not progress)
+    with bar, quaver.Context("cpu"), staged(destination) as folder:
+        for name, shard in source.shards.items():
+            report.layers += _convert_shard(shard, folder / name, plan.transposed, bar.update)
+            report.bytes_before += (source.folder / name).stat().st_size
+            report.bytes_after += (folder / name).stat().st_size
+        if WEIGHTS not in source.shards:
+            _write_json(folder / INDEX, _index(folder, list(source.shards)))
+        _write_json(
+            folder / CONFIG, {**source.config, "quantization_config": plan.quantization_config}
+        )
+        for path in source.companions:
+            _copy(source.folder / path, folder / path)
+    report.layers.sort(key=lambda layer: _natural_order(layer.name))
+    return report
+
+
+def _convert_shard(
+    shard: quaver.File, path: Path, transposed: Mapping[str, bool], advance: Callable[[int], object]
+) -> list[Layer]:
+    layers = []
+    with quaver.Writer({**shard.metadata, "format": "pt"}) as writer:
+        for key, (dtype, shape, _) in shard.tensors.items():
+            if key in transposed:
+                name, shape = key.removesuffix(".weight"), shape[:: -1 if transposed[key] else 1]
+                writer.declare(key, "int8", shape)
+                writer.declare(f"{name}.SCB", "float32", shape[:1])
+                writer.add(f"{name}.weight_format", np.zeros((), np.uint8))
+            else:
+                writer.declare(key, dtype, shape)
+        writer.begin(path)
+        for key, stored in shard.tensors.items():
+            if key in transposed:
+                layers.append(_convert_weight(shard, key, transposed[key], writer))
+            else:
+                writer.supply(key, shard.view_bytes(key))
+            advance(stored.nbytes)
+        writer.finish()
+    return layers
+
+
+def _convert_weight(shard: quaver.File, key: str, transposed: bool, writer: quaver.Writer) -> Layer:
+    stored = shard.view(key).to(dtype="float32").numpy()
+    matrix = stored.T if transposed else stored
+    codes, scales = (part.numpy() for part in quaver.int8_quantize_rows(matrix)[:2])
+    if not np.isfinite(scales).all():
+        row = np.flatnonzero(~np.isfinite(scales))[0]
+        raise CheckpointError(f"{key} holds a NaN or an infinity, in the weights of output {row}")
+    name = key.removesuffix(".weight")
+    writer.supply(key, codes)
+    writer.supply(f"{name}.SCB", scales)
+    error = _relative_error(matrix, codes, scales)
+    return Layer(name, codes.shape, shard.tensors[key].nbytes, codes.nbytes + scales.nbytes, error)
+
+
+def _relative_error(matrix: NDArray[Any], codes: NDArray[Any], scales: NDArray[Any]) -> float:
+    error = size = 0.0
+    step = max(1, _ERROR_CHUNK_VALUES // max(1, matrix.shape[1]))
+    for start in range(0, len(matrix), step):
+        rows = slice(start, start + step)
+        original = matrix[rows].astype(np.float64)
+        difference = quaver.int8_dequantize_rows(codes[rows], scales[rows]).numpy() - original
+        error += np.einsum("ij,ij->", difference, difference)
+        size += np.einsum("ij,ij->", original, original)
+    return math.sqrt(error / size) if size else 0.0
+
+
+def _index(folder: Path, shards: list[str]) -> dict[str, Any]:
+    listed = {name: quaver.File(folder / name).tensors for name in shards}
+    return {
+        "metadata": {
+            "total_size": sum(t.nbytes for each in listed.values() for t in each.values())
+        },
+        "weight_map": {key: name for name, tensors in listed.items() for key in tensors},
+    }
+
+
+def _write_json(path: Path, value: object) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="ascii")
+
+
+def _copy(source: Path, target: Path) -> None:
+    """JSON becomes plain UTF-8, the only kind that transformers reads."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+    if target.suffix == ".json":
+        data = target.read_bytes()
+        if (encoding := json.detect_encoding(data)) != "utf-8":
+            with contextlib.suppress(UnicodeError):
+                target.write_bytes(data.decode(encoding).encode())
+
+
+def _natural_order(name: str) -> list[object]:
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
