@@ -113,8 +113,9 @@ TEST(activations_are_fused_into_both_passes) {
                 check_fused(*size, dtype, activation, saved);
 }
 
+/* The larger two fill an H100's last wave well enough for its fused kernel. */
 TEST(activations_are_fused_over_many_tiles) {
-    static const layer_size sizes[] = {{140, 136, 528}, {1100, 2064, 2064}};
+    static const layer_size sizes[] = {{140, 136, 528}, {2040, 2048, 2048}, {1400, 3064, 3064}};
     EACH_LAYER(size, dtype, ((size_list){sizes, COUNT(sizes), 4}))
         EACH_ACTIVATION(activation) {
             if ((activation + dtype) % 3 == 0 ||

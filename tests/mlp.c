@@ -112,7 +112,7 @@ TEST(checkpoint_levels_give_the_same_bits) {
 }
 
 TEST(checkpoint_levels_give_the_same_bits_over_many_tiles) {
-    static const layer_size sizes[] = {{140, 72, 272}, {1100, 512, 2048}};
+    static const layer_size sizes[] = {{140, 72, 272}, {2040, 512, 2048}};
     EACH_LAYER(size, dtype, ((size_list){sizes, COUNT(sizes), 16}))
         EACH_ACTIVATION(activation) {
             if ((activation + dtype) % 3) continue; /* each takes one dtype */

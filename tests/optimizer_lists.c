@@ -138,6 +138,20 @@ TEST(percentile_clipping_past_a_full_history) {
     check_steps(list, COUNT(list), &(step_controls){.max_grad_norm = 9}, 130);
 }
 
+/* As a LoRA adapter's first gradient is. */
+TEST(a_zero_gradient_in_the_history_freezes_nothing) {
+    qv_optimizer_options *options = lively_options(QV_OPTIMIZER_ADAM);
+    options->clip_percentile = 5;
+    options->weight_decay = 0;
+    parameter p = new_parameter(options, QV_F32, SHAPE(70), 8);
+    fill(p.grad, 0);
+    check_step(&p, 1, NULL);
+    const double before = get(p.param, 0);
+    fill(p.grad, 1);
+    check_step(&p, 1, NULL);
+    CHECK(get(p.param, 0) < before);
+}
+
 TEST(the_rate_tensor_is_read_at_each_step) {
     qv_optimizer_options *options = lively_options(QV_OPTIMIZER_ADAM);
     array *lr = one_float(0);

@@ -151,7 +151,8 @@ static double clip_by_percentile(const schedule *s, double squares, matrix histo
         sorted[slot] = history.at[slot];
     }
     qsort(sorted, COUNT(sorted), sizeof *sorted, compare_doubles);
-    return fmin(1, sqrt(sorted[s->options->clip_percentile] / squares));
+    const double limit = sorted[s->options->clip_percentile];
+    return limit > 0 ? fmin(1, sqrt(limit / squares)) : 1;
 }
 
 static matrix trust_of(const schedule *s, const parameter *p) {

@@ -231,6 +231,7 @@ def test_strided_parameters_and_skip_zeros(device):
         (optim.SGD8bit, {"nesterov": True}, "nesterov"),
         (optim.RMSprop8bit, {"centered": True}, "centered"),
         (optim.CPULAMB8Bit, {"clamp_value": 0}, "clamp_value"),
+        (optim.Adam8bit, {"weight_decay": None}, "weight_decay is None"),
     ],
 )
 def test_bad_hyperparameters(kind, argument, cause):

@@ -69,6 +69,8 @@ def test_load_hooks_run():
     [
         (lambda saved: saved["param_groups"][0]["params"].pop(), "groups"),
         (lambda saved: saved["param_groups"][0].update(lr=-1), "lr"),
+        (lambda saved: saved["param_groups"][0].update(method="lion"), "method is lion"),
+        (lambda saved: saved["state"][0]["state2"].neg_(), "state2 is negative"),
         (lambda saved: saved["param_groups"][0].update(block_size=64), "absmax1"),
         (lambda saved: saved["state"][2].pop("absmax2"), "parameter 2: absmax2"),
         (lambda saved: saved["state"][2].pop("state2"), "state2"),
@@ -87,6 +89,13 @@ def test_a_bad_checkpoint_changes_nothing(spoil, cause):
     with pytest.raises(errors.QuaverError, match=cause):
         optimizer.load_state_dict(saved)
     assert all_equal(state_tensors(optimizer), before) and optimizer.param_groups[0]["lr"] == 1e-3
+
+
+def test_another_methods_checkpoint_is_refused():
+    source = optim.AdamW8bit(parameters())
+    train(source, [0])
+    with pytest.raises(errors.CheckpointError, match="method is adam, not rmsprop"):
+        optim.RMSprop8bit(parameters()).load_state_dict(source.state_dict())
 
 
 def peer_checkpoint(moments, books, block_size, nested, betas=(0.9, 0.999)):

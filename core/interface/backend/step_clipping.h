@@ -37,9 +37,10 @@ QV_HOST_DEVICE int32_t qv_history_rank(const float *history, int32_t slot) {
     return rank;
 }
 
-/* `limit` is the entry of rank clip_percentile, once this step's `entry` is in the history. */
+/* `limit` is the entry of rank clip_percentile, once this step's `entry` is in the history. A
+ * limit of 0, from zero gradients or a history begun late, would freeze the tensor. */
 QV_HOST_DEVICE double qv_percentile_clip(float entry, float limit) {
-    return entry > limit ? sqrt((double)limit / (double)entry) : 1.0;
+    return limit > 0.0f && entry > limit ? sqrt((double)limit / (double)entry) : 1.0;
 }
 
 #endif

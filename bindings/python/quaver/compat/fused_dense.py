@@ -133,7 +133,7 @@ def fused_mlp_func(
     save_pre_act: bool = True,
     return_residual: bool = False,
     checkpoint_lvl: int = 0,
-    heuristic: int | str = 0,
+    heuristic: int | str = "auto",
     process_group: object = None,
     sequence_parallel: bool = True,
 ) -> Any:

@@ -67,7 +67,9 @@ _SHARED_DEFAULTS = SharedOptions(
 )
 _UNSUPPORTED = ("amsgrad", "centered", "differentiable")
 _SHARD_SEED_BIT = 44  # above a position and a small seed
-_NOT_RESUMED = ("params", "offload", "update_chunk_size")  # they suit the machine, not the run
+# The last two suit the machine, not the run.
+_NOT_RESUMED = ("params", "method", "offload", "update_chunk_size")
+_NUMBERS = ("lr", "eps", "weight_decay", "momentum", "block_size", "percentile_clipping")
 
 
 class Optimizer8bit(Optimizer):
@@ -120,6 +122,9 @@ class Optimizer8bit(Optimizer):
         for name in ("min_8bit_size", "seed"):
             if not isinstance(group[name], int):
                 raise ArgumentError(f"{name} is {group[name]!r}; it must be an integer")
+        for name in _NUMBERS:  # C would take None for its own default
+            if group.get(name, 0) is None:
+                raise ArgumentError(f"{name} is None; it must be a number")
         check_options(self._options(group), _step_options([group]))
 
     def add_param_group(self, param_group: Group) -> None:
@@ -244,6 +249,7 @@ class Optimizer8bit(Optimizer):
         packed = super().state_dict()
         states = packed["state"]
         for group, saved in zip(self.param_groups, packed["param_groups"], strict=True):
+            saved["method"] = self._method
             for param, key in zip(group["params"], saved["params"], strict=True):
                 if key in states and split_dimensions(param):
                     states[key] = _sharded_state.export_state(
@@ -297,6 +303,8 @@ class Optimizer8bit(Optimizer):
         saved_states: Mapping[Any, State],
         state: dict[Tensor, State],
     ) -> Group:
+        if saved.get("method", self._method) != self._method:
+            raise CheckpointError(f"the saved method is {saved['method']}, not {self._method}")
         params = own["params"]
         states = [_checkpoint.flatten(saved_states.get(key, {})) for key in saved["params"]]
         resumed = copy.deepcopy({k: v for k, v in saved.items() if k not in _NOT_RESUMED})

@@ -95,6 +95,8 @@ def _read_slot(saved: State, slot: Slot, param: Tensor, block_size: int) -> dict
     if values.dtype == torch.float32:
         if slot.scales in saved:
             raise CheckpointError(f"{slot.values} has scales but is float: its codes were cast")
+        if slot.book == "unsigned" and (values < 0).any():
+            raise CheckpointError(f"{slot.values} is negative, so it is no second moment")
         return {slot.values: values}
 
     shape = *slot.stack, block_count(param.numel(), block_size)
