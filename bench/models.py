@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from bench.case import UnavailableError
@@ -11,6 +12,9 @@ from bench.case import UnavailableError
 GPT2 = "openai-community/gpt2"
 DISTILGPT2 = "distilbert/distilgpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CLEAR_GAIN = 0.1  # nats that the reference run must gain for the comparison to mean something
+ROOT = Path(__file__).parents[1]
+CACHE = ROOT / "build" / "bench-cache"
 
 
 @contextlib.contextmanager

@@ -9,7 +9,6 @@ import math
 import subprocess
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -17,16 +16,14 @@ import torch
 import quaver.torch as qt
 from bench import peers
 from bench.case import OURS, Case, Goal, Result, Row, Settings, UnavailableError, cost
-from bench.models import DISTILGPT2, GPT2, SMOLLM2, example
+from bench.models import CACHE, CLEAR_GAIN, DISTILGPT2, GPT2, ROOT, SMOLLM2, example
+from bench.suites import drop_in
 from quaver import Mode
 
 SCORED_TOKENS = 20480
 MODES: tuple[Mode, ...] = ("llm_int8", "auto")
 STEPS = 200
 HELD_OUT_TOKENS = 2048
-CLEAR_GAIN = 0.1  # nats that the reference run must gain for the comparison to mean something
-ROOT = Path(__file__).parents[2]
-CACHE = ROOT / "build" / "bench-cache"
 
 
 def _perplexity(
@@ -127,9 +124,10 @@ def _convergence(settings: Settings) -> Iterator[Row]:
 
 
 def cases(settings: Settings) -> Iterator[Case]:
-    """Two models in two modes, the fine-tune, and every optimizer on a small model."""
+    """Two models in two modes, the fine-tunes, and every optimizer on a small model."""
     for label, name in (("gpt2", GPT2), ("smollm2", SMOLLM2)):
         for mode in MODES:
             yield Case(f"perplexity/{label}/{mode}", partial(_compare, settings, name, mode))
     yield Case("fine-tune", partial(_fine_tune, settings))
+    yield from drop_in.cases(settings)
     yield Case("convergence", partial(_convergence, settings))
