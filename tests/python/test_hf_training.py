@@ -141,6 +141,7 @@ def test_prompt_learning(model_folders):
 
 
 def test_transformers_own_adapter_calls(model_folders, tmp_path):
+    pytest.importorskip("peft", "0.19.1", reason="transformers refuses older PEFT for add_adapter")
     model = exact(model_folders["llama"])
     model.add_adapter(peft.LoraConfig(init_lora_weights=False, **TARGETS))
     model.save_pretrained(tmp_path)
