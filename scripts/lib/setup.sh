@@ -12,6 +12,7 @@ venv=${QUAVER_VENV:-$root/.venv}
 python=$venv/bin/python
 conda_prefix=$venv/conda
 PATH=$PATH:$venv/bin
+unset PYTHONDONTWRITEBYTECODE # or every run compiles torch again: see need_python_packages
 
 say() { printf '== %s\n' "$*" >&2; }
 have() { command -v "$1" >/dev/null; }
