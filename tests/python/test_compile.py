@@ -1,10 +1,13 @@
 """torch.compile, torch.export and the ops behind them."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
 from torch._inductor.utils import run_and_get_code
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import quaver.torch as qt
@@ -63,6 +66,19 @@ def test_inductor_with_and_without_outliers(device, mode):
         for count in 0, 1, 9, WIDTH:  # a CUDA graph replays from the third call
             x = with_outliers(rows, WIDTH, columns=range(count)).to(device)
             assert torch.equal(compiled(x), model(x))
+
+
+@torch.no_grad()
+def test_a_compiled_layer_frees_its_output_without_a_collection():
+    compiled = torch.compile(qt.Int8Linear(WIDTH, WIDTH), backend="aot_eager", fullgraph=True)
+    x = with_outliers(3, WIDTH)
+    compiled(x)
+    gc.disable()
+    try:
+        storage = StorageWeakRef(compiled(x).untyped_storage())
+        assert storage.expired()
+    finally:
+        gc.enable()
 
 
 def test_inductor_trains_without_copying_outputs(device):

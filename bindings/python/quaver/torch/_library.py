@@ -5,8 +5,9 @@ only that op. The autograd tracer looks inside, and finds each call into C as a 
 """
 
 import functools
+import itertools
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -40,20 +41,30 @@ def op_when_compiling(schema: str) -> Callable[[_Function], _Function]:
     return decorate
 
 
+# These two recurse at module level: a closure that named itself would keep its tensors alive until
+# a collection, which the CUDA graphs of "reduce-overhead" refuse.
+def _describe(argument: Any, role: str, tensors: dict[str, list[Tensor]]) -> Any:
+    if isinstance(argument, Tensor):
+        tensors[role].append(argument)
+        return role
+    if isinstance(argument, tuple):
+        return [_describe(each, role, tensors) for each in argument]
+    return argument
+
+
+def _restore(described: Any, tensors: dict[str, Iterator[Tensor]]) -> Any:
+    if isinstance(described, str):
+        return next(tensors[described])
+    if isinstance(described, list):
+        return tuple(_restore(each, tensors) for each in described)
+    return described
+
+
 def record_launch(op: str, arguments: Sequence[Any]) -> None:
     """`_native.ops[op](None, *arguments)` by way of torch's dispatcher, where tracers see it."""
     tensors: dict[str, list[Tensor]] = {"input": [], "output": []}
-
-    def describe(argument: Any, role: str) -> Any:
-        if isinstance(argument, Tensor):
-            tensors[role].append(argument)
-            return role
-        if isinstance(argument, tuple):
-            return [describe(each, role) for each in argument]
-        return argument
-
     roles = ("output" if is_output else "input" for is_output in _native.op_outputs[op])
-    call = json.dumps([op, *map(describe, arguments, roles)])
+    call = json.dumps([op, *map(_describe, arguments, roles, itertools.repeat(tensors))])
     _launch_op(call, tensors["input"], tensors["output"])
 
 
@@ -62,14 +73,8 @@ _parse_call = functools.lru_cache(maxsize=1024)(json.loads)
 
 def _launch(call: str, inputs: list[Tensor], outputs: list[Tensor]) -> None:
     tensors = {"input": iter(inputs), "output": iter(outputs)}
-
-    def restore(described: Any) -> Any:
-        if isinstance(described, str):
-            return next(tensors[described])
-        return tuple(map(restore, described)) if isinstance(described, list) else described
-
     op, *arguments = _parse_call(call)
-    _native.ops[op](None, *map(restore, arguments))
+    _native.ops[op](None, *(_restore(each, tensors) for each in arguments))
 
 
 _launch_op = _define(
