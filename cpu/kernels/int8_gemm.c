@@ -156,9 +156,6 @@ static void multiply_direct(qv_packed_rows left, const qv_operand *right, qv_blo
 #endif
 #ifdef WINOGRAD
     const bool winograd = left.rows >= FEWEST_WINOGRAD_ROWS;
-#else
-    const bool winograd = false;
-#endif
     /* The row of zeros then sums the weights' own term, which every other row has to lose. */
     const int64_t rows = left.rows;
     left.rows += winograd;
@@ -170,6 +167,9 @@ static void multiply_direct(qv_packed_rows left, const qv_operand *right, qv_blo
             vi_store(words, (vi)((vu)vi_load(words) - (vu)excess));
         }
     }
+#else
+    multiply_direct_as(left, right, QV_I8, block, false, sums);
+#endif
 }
 
 const qv_gemm_kernels QV_TIERED(qv_int8_gemm) = {

@@ -23,7 +23,7 @@ for (const name of names) {
     scene(isolated, "inWorker", "/tests/js/suite/index.js", "run", name, two));
 }
 
-test("user case 31: a smaller shared memory is tried, and then none", async () => {
+test("a smaller shared memory is tried, and then none", async () => {
   const { y } = await scene(plain, "forward");
   const smaller = await scene(isolated, "forwardOnPhone", 2000);
   assert.deepEqual([smaller.threads, smaller.y], [2, y]);
@@ -32,7 +32,7 @@ test("user case 31: a smaller shared memory is tried, and then none", async () =
   assert.match(none.notes[0], /shared memory/);
 });
 
-test("user case 32: four threads need isolation, and give the same results", async () => {
+test("four threads need isolation, and give the same results", async () => {
   const without = await scene(plain, "forward", { threads: 4 });
   const threaded = await scene(isolated, "forward", { threads: 4 });
   assert.deepEqual([without.threads, threaded.threads, threaded.notes], [1, 4, []]);
@@ -50,7 +50,7 @@ test("workers that can't start leave one thread and a note", async (t) => {
   assert.match(notes[0], /worker/);
 });
 
-test("user case 33: a wrong answer for the module names its URL and cause, and a retry works", async (t) => {
+test("a wrong answer for the module names its URL and cause, and a retry works", async (t) => {
   const page = await openPage(browser);
   t.after(page.close);
   const module = readFileSync(`${root}/dist/js/wasm/quaver.wasm`);
@@ -81,7 +81,7 @@ test("user case 33: a wrong answer for the module names its URL and cause, and a
   );
 });
 
-test("user case 34: an array given to a worker's call is still whole", async () => {
+test("an array given to a worker's call is still whole", async () => {
   assert.deepEqual(await scene(plain, "reluInWorker"), [
     [0, 2, 0, 4],
     [-1, 2, -3, 4],

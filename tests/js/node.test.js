@@ -7,7 +7,7 @@ import { test } from "node:test";
 import { pathToFileURL } from "node:url";
 import { Worker } from "node:worker_threads";
 
-import { FileError, FormatError, init, Int8Linear } from "quaver";
+import { ArgumentError, FileError, FormatError, init, Int8Linear } from "quaver";
 import { names, run } from "./suite/index.js";
 import { rejects, same } from "./support/check.js";
 import { examples } from "./support/examples.js";
@@ -37,6 +37,31 @@ test("save replaces a file that is in use, and load reads it", async () => {
   same(loaded.weight.export(), layer.weight.export());
   same((await qv.load(file)).tensor("x").item(), 5);
   same(fs.readdirSync(path.dirname(file)), [path.basename(file)]);
+});
+
+test("a save and a read finish although the runtime is disposed", async () => {
+  const qv = await init({ engine });
+  const [file, x] = [path.join(scratchFolder(), "last.safetensors"), qv.tensor([3, 4])];
+  const pending = Promise.all([x.toArrayAsync(), qv.save(file, { x })]);
+  qv.dispose();
+  same((await pending)[0], [3, 4]);
+  same((await (await init({ engine })).load(file)).tensor("x").toArray(), [3, 4]);
+});
+
+test("save replaces a link, keeps a file's mode, and refuses to save nothing", async () => {
+  const qv = await init({ engine });
+  const [folder, x] = [scratchFolder(), qv.tensor([1])];
+  const [blob, link] = ["b".repeat(250), "link"].map((name) => path.join(folder, name));
+  fs.writeFileSync(blob, "shared");
+  fs.chmodSync(blob, 0o664);
+  fs.symlinkSync(blob, link);
+  await qv.save(link, { x });
+  same([fs.lstatSync(link).isFile(), fs.readFileSync(blob, "utf8")], [true, "shared"]);
+  await qv.save(blob, { x });
+  same(fs.statSync(blob).mode & 0o777, 0o664);
+  for (const nothing of [undefined, new (class Hidden {})()])
+    await rejects(qv.save(blob, nothing), ArgumentError, /contents is/);
+  same((await qv.load(blob)).names, ["x"]);
 });
 
 test("saves and loads that aren't awaited keep their order", async () => {
@@ -104,7 +129,7 @@ test("a runtime that is dropped gives its memory back", async () => {
   const script = `import { init } from "quaver";
     const resident = () => process.memoryUsage.rss() >> 20;
     const start = resident();
-    await init({ engine: "${engine}", threads: 2 }).then((qv) => void qv.zeros([1 << 26]).copyFrom(qv.zeros([1 << 26])));
+    await init({ engine: "${engine}", threads: 2, device: "cpu" }).then((qv) => void qv.zeros([1 << 26]).copyFrom(qv.zeros([1 << 26])));
     const full = resident();
     for (let i = 0; i < 300 && resident() > full - 200; i++) await new Promise((done) => setTimeout(done, 10, gc()));
     console.log(full - start > 200, resident() <= full - 200);`;

@@ -24,17 +24,18 @@ export async function readFile(path: string): Promise<Uint8Array> {
   }
 }
 
-/** Until the new file is whole and on the disk, the old one stays. A link's target is replaced. */
+/** Until the new file is whole and on the disk, the old one stays. A link is replaced, as in C. */
 export async function replaceFile(path: string, bytes: Uint8Array): Promise<void> {
   if (!nodeBuiltin) return;
   const fs = nodeBuiltin("node:fs/promises");
-  const target = await fs.realpath(path).catch(() => path);
-  const old = await fs.stat(target).catch(() => undefined);
+  const old = await fs.stat(path).catch(() => undefined);
   if (old && !old.isFile()) throw failure("write", path, "it isn't a regular file");
-  const temporary = `${target}.${nodeBuiltin("node:crypto").randomUUID().slice(0, 8)}.tmp`;
+  const id = nodeBuiltin("node:crypto").randomUUID().slice(0, 8);
+  const temporary = nodeBuiltin("node:path").join(path, "..", `.quaver-${id}.tmp`);
   try {
     await fs.writeFile(temporary, bytes, { flag: "wx", flush: true, mode: old?.mode ?? 0o666 });
-    await fs.rename(temporary, target);
+    if (old) await fs.chmod(temporary, old.mode & 0o777); // whatever the umask
+    await fs.rename(temporary, path);
   } catch (cause) {
     await fs.unlink(temporary).catch(() => undefined);
     throw failure("write", path, cause);

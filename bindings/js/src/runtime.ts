@@ -141,15 +141,11 @@ export class Runtime extends Resource {
     ) as Uint8Array<ArrayBuffer>;
   }
 
-  async serializeAsync(contents: Tree, options?: SaveOptions): Promise<Uint8Array<ArrayBuffer>> {
-    const bytes = await this.background(() =>
+  serializeAsync(contents: Tree, options?: SaveOptions): Promise<Uint8Array<ArrayBuffer>> {
+    const bytes = this.#session.fetch(() =>
       new Writer(this.#session, contents, options).toTensor(),
     );
-    try {
-      return bytes.toArray() as Uint8Array<ArrayBuffer>;
-    } finally {
-      bytes.dispose();
-    }
+    return bytes as Promise<Uint8Array<ArrayBuffer>>;
   }
 
   /** Opens a copy of a safetensors file's bytes. */

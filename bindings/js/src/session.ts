@@ -1,4 +1,5 @@
 /** A runtime's commands: run at once, or queued behind one another for another thread. */
+import { bytesOf } from "./arrays.js";
 import type { Cell } from "./cell.js";
 import { Channel } from "./channel.js";
 import { refuse, show, tagOf } from "./checks.js";
@@ -6,7 +7,7 @@ import { BusyError, DeviceError, DisposedError, DTypeError } from "./errors.js";
 import { Handle } from "./handle.js";
 import { Heap } from "./heap.js";
 import { readDevice } from "./names.js";
-import type { Device } from "./names.js";
+import type { Device, TypedArray } from "./names.js";
 import { Table } from "./table.js";
 import type { Values } from "./table.js";
 import type { Access, Engine, Reply, Word } from "./wire.js";
@@ -79,9 +80,30 @@ export class Session {
 
   /** Runs a command now. */
   send(name: string, words: Word[] = [], payload?: Uint8Array): Reply {
+    this.#checkReady(words);
+    return this.#channel.send(name, words, payload);
+  }
+
+  #checkReady(words: Word[]): void {
     this.#checkOpen();
     if (this.#tasks) words.filter(isAccess).forEach(checkIdle);
-    return this.#channel.send(name, words, payload);
+  }
+
+  /** Moves all the bytes of a packed tensor now: in if the access writes, else out. */
+  transfer(tensor: Access, array: TypedArray): void {
+    this.#checkReady([tensor]);
+    this.#transfer(tensor.cell, bytesOf(array), tensor.writes);
+  }
+
+  #transfer({ address }: Cell, bytes: Uint8Array, writes: boolean): void {
+    if (!this.engine.view) {
+      this.#channel.send(writes ? "tensor_write" : "tensor_read", [address], bytes);
+      return;
+    }
+    const data = this.#channel.send("tensor_describe", [address]).number();
+    const memory = this.engine.view(data, bytes.length);
+    if (writes) memory.set(bytes);
+    else bytes.set(memory);
   }
 
   /** Runs a command now or, inside `background`, later. It may fill in a handle that it makes. */
@@ -126,6 +148,30 @@ export class Session {
       for (const handle of kept) handle.dispose();
       throw error;
     } finally {
+      this.#tasks--;
+      this.#closeIfDone();
+    }
+  }
+
+  /** Reads the tensor that `work` makes in the background, also if the runtime is disposed first. */
+  async fetch(work: () => Handle & { newArray(): TypedArray }): Promise<TypedArray> {
+    const held: Cell[] = [];
+    this.#tasks++;
+    try {
+      const tensor = await this.background(() => {
+        const made = work();
+        made.cell.users++;
+        held.push(made.cell);
+        return made;
+      });
+      const array = tensor.newArray();
+      this.#transfer(tensor.cell, bytesOf(array), false);
+      return array;
+    } finally {
+      for (const cell of held) {
+        cell.users--;
+        this.heap.dispose(cell);
+      }
       this.#tasks--;
       this.#closeIfDone();
     }

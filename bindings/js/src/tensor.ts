@@ -1,4 +1,4 @@
-import { bytesOf, valuesOf } from "./arrays.js";
+import { valuesOf } from "./arrays.js";
 import type { Data } from "./arrays.js";
 import { Storage } from "./cell.js";
 import { integer, integers, only } from "./checks.js";
@@ -101,19 +101,17 @@ export class Tensor extends Handle {
     return this.#description.strides ?? packedStrides(this.shape);
   }
 
-  /** Moves all the bytes of a packed tensor. */
   #transfer(array: TypedArray, writes: boolean): void {
-    const { session } = this;
-    const tensor = session.admit("the tensor", this, "Tensor", writes);
-    const bytes = bytesOf(array);
-    if (!session.engine.view) {
-      session.send(writes ? "tensor_write" : "tensor_read", [tensor], bytes);
-      return;
+    this.session.transfer(this.session.admit("the tensor", this, "Tensor", writes), array);
+  }
+
+  /** @internal Room for the values. */
+  newArray(): TypedArray {
+    try {
+      return new ARRAY_TYPES[this.dtype](this.size);
+    } catch (cause) {
+      throw new OutOfMemoryError(`no room for an array of ${this.byteLength} bytes`, { cause });
     }
-    const address = session.send("tensor_describe", [tensor]).number();
-    const memory = session.engine.view(address, bytes.length);
-    if (writes) memory.set(bytes);
-    else bytes.set(memory);
   }
 
   /** Replaces the values, in row-major order. Floats are converted to the tensor's float type. */
@@ -153,24 +151,14 @@ export class Tensor extends Handle {
   /** The values in row-major order, in a buffer of their own. */
   toArray(): TypedArray {
     if (this.#description.strides) return this.session.heap.scope(() => this.to().toArray());
-    let array: TypedArray;
-    try {
-      array = new ARRAY_TYPES[this.dtype](this.size);
-    } catch (cause) {
-      throw new OutOfMemoryError(`no room for an array of ${this.byteLength} bytes`, { cause });
-    }
+    const array = this.newArray();
     this.#transfer(array, false);
     return array;
   }
 
   /** The same, after the asynchronous calls so far, and without blocking on a GPU. */
-  async toArrayAsync(): Promise<TypedArray> {
-    const copy = await this.session.background(() => this.to({ device: "cpu" }));
-    try {
-      return copy.toArray();
-    } finally {
-      copy.dispose();
-    }
+  toArrayAsync(): Promise<TypedArray> {
+    return this.session.fetch(() => this.to({ device: "cpu" }));
   }
 
   /** The values of a tensor of any float type. */

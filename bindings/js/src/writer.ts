@@ -33,8 +33,11 @@ export class Writer extends Handle {
         text("a metadata key", key),
         text(`options.metadata.${key}`, value),
       );
-    for (const { name, value } of flatten("contents", contents, isStored))
-      this.#add(text("a name", name), value);
+    const leaves = flatten("contents", contents, isStored);
+    // A mistyped field or a class that shows no tensors would replace a good file by an empty one.
+    if (!leaves.length && (!contents || Object.getPrototypeOf(contents) !== Object.prototype))
+      refuse("contents", contents, "something that holds a tensor, or {} for none");
+    for (const { name, value } of leaves) this.#add(text("a name", name), value);
     if (optimizer) this.#addOptimizer(optimizer);
   }
 

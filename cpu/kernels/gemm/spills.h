@@ -10,9 +10,11 @@ enum { SPILL_COUNT = QV_DIRECT_OFFSET + 1, FIRST_SPILL = QV_LEFT_STRIDE };
 enum { SPILL_INDEX = 0xff, SPILLED_CODES = ~0x00ff00ff };
 _Static_assert(QV_BLOCK_WORDS <= SPILL_INDEX + 1, "a word's index must fit a byte");
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares its argument */
 #define EACH_SPILL(spill, row)                                                                     \
     for (const int32_t *spill = (row) + FIRST_SPILL, *const last = (spill) + (row)[SPILL_COUNT];   \
          (spill) < last; (spill)++)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 QV_INLINE void list_spills(int32_t *row, int64_t words) {
     int32_t count = 0;

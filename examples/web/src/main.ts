@@ -73,6 +73,17 @@ async function open(bytes: ArrayBuffer, notice: string): Promise<void> {
 async function start(): Promise<void> {
   retry.hidden = true;
   showStatus("Downloading", 0);
+  const saved = await (await caches.open("quaver")).match(SAVED);
+  sentences.readOnly = !!saved; // what is restored would replace any typing
+  try {
+    await load();
+    if (saved) await open(await saved.arrayBuffer(), "Restored what you saved.");
+  } finally {
+    sentences.readOnly = false;
+  }
+}
+
+async function load(): Promise<void> {
   const info = await call("load", new URL("model/", location.href).href).catch((error: unknown) => {
     showStatus("The model isn't loaded");
     retry.hidden = false;
@@ -81,8 +92,6 @@ async function start(): Promise<void> {
   const threads = info.threads === 1 ? "1 thread" : `${info.threads} threads`;
   ready = `Ready: ${megabytes(info.bytes)} of weights, WebAssembly on ${threads}`;
   showStatus(ready);
-  const saved = await (await caches.open("quaver")).match(SAVED);
-  if (saved) await open(await saved.arrayBuffer(), "Restored what you saved.");
 }
 
 const clicks: Record<string, () => Promise<void>> = {

@@ -3,6 +3,7 @@ import {
   ArgumentError,
   BusyError,
   DisposedError,
+  init,
   Int8Linear,
   Optimizer,
   ShapeError,
@@ -67,7 +68,8 @@ test("a synchronous call that would race is refused, and others go ahead", async
   );
 });
 
-test("the event loop and other calls go on during a long one", async (qv, options) => {
+test("the event loop and other calls go on during a long one", async (_, options) => {
+  const qv = await init({ ...options, device: "cpu" }); // on a GPU it isn't long
   const [x, matrix] = [randomTensor(qv, [384, 1024], 1), randomTensor(qv, [1024, 1024], 2)];
   const expected = qv.dense(x, matrix).toArray();
   await qv.activateAsync(x, "relu");
@@ -77,6 +79,7 @@ test("the event loop and other calls go on during a long one", async (qv, option
   clearInterval(timer);
   ok(turns > 0, `no timer fired on ${options.engine}`);
   for (const y of results) ok(y.toArray().every((value, at) => value === expected[at]));
+  qv.dispose();
 });
 
 test("disposing an input, or the runtime, waits for the calls that need it", async (qv) => {
@@ -103,7 +106,7 @@ test("a failure rejects with its type, skips the rest, and spares later calls", 
   same([await later, target.toArray(), qv.memory()], [[1, 2], [0, 0], before]);
 });
 
-test("user case 34: a call on another thread leaves its input array alone", async (qv) => {
+test("a call on another thread leaves its input array alone", async (qv) => {
   const input = Float32Array.of(-1, 2, -3, 4);
   const pending = qv.activateAsync(input, "relu");
   same(input, [-1, 2, -3, 4]);

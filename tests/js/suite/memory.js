@@ -3,7 +3,7 @@ import { init, Int8Linear, OutOfMemoryError } from "../support/quaver.js";
 
 const MB = 2 ** 20;
 
-test("user case 30: results outlive growth, and tensors work above 2 GB", async (qv) => {
+test("results outlive growth, and tensors work above 2 GB", async (qv) => {
   const result = qv.activate(Float32Array.of(-1, 2, 3), "relu");
   const array = result.toArray();
   const fillers = [qv.zeros([256 * MB], "uint8")];
@@ -26,7 +26,7 @@ test("user case 30: results outlive growth, and tensors work above 2 GB", async 
   same(result.toArray(), [0, 2, 3]);
 });
 
-test("user case 31: running out of memory is a typed error that spares older layers", async (_, options) => {
+test("running out of memory is a typed error that spares older layers", async (_, options) => {
   // Filling all 4 GiB takes seconds, so only the runs with one thread do.
   const wasm = options.threads === 1 ? {} : { maximumBytes: 800 * MB };
   const qv = await init({ ...options, wasm });
@@ -47,7 +47,7 @@ test("user case 31: running out of memory is a typed error that spares older lay
       while (layers.length < 20) layers.push(makeLayer(rows));
     },
     OutOfMemoryError,
-    /can't allocate \d+ bytes/,
+    /can't allocate \d+ bytes|allocating \d+ bytes of GPU memory failed/,
   );
   same([small.forward(x), await small.forwardAsync(x)], [expected, expected]);
   layers.pop().dispose();
