@@ -254,3 +254,19 @@ def test_what_is_lacking_says_so():
         with pytest.raises(NotImplementedError, match=f"{missing.__name__} .* no 4-bit"):
             missing(torch.ones(4, 4))
     assert not hasattr(bnb.nn, "Linear9bit")
+
+
+def test_accelerate_offloads_a_layer(device):
+    accelerate = pytest.importorskip("accelerate")
+    model, x = nn.Sequential(build(nn.Linear(32, 16))).to(device), torch.randn(3, 32, device=device)
+    expected = model(x)
+    accelerate.cpu_offload(model, torch.device(device))
+    assert torch.equal(model(x), expected) and torch.equal(model(x), expected)
+
+
+def test_a_layer_first_run_in_inference_mode_passes_gradients():
+    linear, x = nn.Linear(32, 16), torch.randn(3, 32)
+    layer = build(linear)
+    with torch.inference_mode():
+        layer(x)
+    assert torch.equal(both_passes(layer, x)[1], both_passes(build(linear), x)[1])

@@ -190,6 +190,7 @@ FAULTS = {
     "but the config gives it (64, 32)": set_config(intermediate_size=64),
     "in the same folder": set_index({"t": "../other/model.safetensors"}),
     "has no weight_map": set_index([]),
+    "holds a PEFT adapter": lambda folder: (folder / "adapter_config.json").write_text("{}"),
 }
 
 

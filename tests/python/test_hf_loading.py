@@ -254,3 +254,11 @@ def test_a_moved_hook_fails_loudly(monkeypatch, hook):
     monkeypatch.delattr(hook)
     with pytest.raises(errors.UnsupportedError, match=f"{hook.split('.')[-1]}.*were tested"):
         quaver.hf.install()
+
+
+def test_codes_under_a_float_config_are_refused(llama, tmp_path):
+    model = qt.quantize_(load(llama))
+    model.save_pretrained(tmp_path)
+    model.config.save_pretrained(tmp_path)
+    with pytest.raises(errors.CheckpointError, match="no quantization_config"):
+        load_8bit(tmp_path)

@@ -218,3 +218,26 @@ def test_a_whole_script_without_bitsandbytes(model_folders, tmp_path):
     assert report["trained"] < report["loaded"] - 0.2
     assert report["merged"] == report["reloaded"] == pytest.approx(report["trained"], abs=0.01)
     assert report["dequantized"] == pytest.approx(report["merged"], abs=0.01)
+
+
+def test_quantizing_a_model_with_adapters_is_refused():
+    model = adapt(build("llama"), ADAPTERS["LORA"]())
+    with pytest.raises(errors.ArgumentError, match="v_proj holds a PEFT adapter"):
+        qt.quantize_(model)
+    assert not any(isinstance(each, qt.Int8Linear) for each in model.modules())
+
+
+def test_replicated_layers_each_merge_their_own_adapter(model_folders):
+    config = peft.LoraConfig(layer_replication=[(0, 2), (1, 2)], **TARGETS)
+    model = adapt(exact(model_folders["llama"]), config)
+    expected = logits(model)
+    assert error(logits(model.merge_and_unload()), expected) < 0.03
+
+
+def test_a_prepared_bf16_model_merges_into_float(model_folders):
+    config = QuaverConfig(mode="weight_only")
+    base = load(model_folders["llama"], config, dtype=torch.bfloat16)
+    model = adapt(peft.prepare_model_for_kbit_training(base), ADAPTERS["LORA"]())
+    expected = logits(model)
+    base.dequantize()
+    assert error(logits(model.merge_and_unload()), expected) < 1e-4

@@ -112,6 +112,10 @@ def _weight_map(folder: Path) -> dict[str, str]:
 
 
 def _open_shards(folder: Path) -> dict[str, File]:
+    if (folder / "adapter_config.json").exists():
+        raise CheckpointError(
+            f"{folder} holds a PEFT adapter: merge it, or quantize its base model"
+        )
     if (folder / WEIGHTS).exists():  # transformers, too, prefers it to an index
         return {WEIGHTS: File(folder / WEIGHTS)}
     if not (folder / INDEX).exists():

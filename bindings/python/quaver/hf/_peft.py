@@ -59,8 +59,8 @@ def _write_back(layer: Int8Linear, weight: torch.Tensor) -> None:
         layer.weight.copy_(weight)
     elif not torch.equal(weight, layer.dequantize()):
         codes, scales, _ = ops.int8_quantize_rows(weight)
-        layer.weight.copy_(codes)
-        layer.SCB.copy_(scales)
+        layer.SCB = scales  # new tensors, since replicated layers share the old ones
+        layer.weight = nn.Parameter(codes, requires_grad=False)
 
 
 def _merge(original: Callable[..., Any], adapter: Any, *arguments: Any, **keywords: Any) -> Any:

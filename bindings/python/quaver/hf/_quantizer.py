@@ -143,9 +143,7 @@ class QuaverQuantizer(HfQuantizer):
         if "checkpoint_files" not in keywords:
             raise _hooks.moved("checkpoint_files in preprocess_model", "transformers")
         files = keywords["checkpoint_files"] or ()
-        contents = _checkpoint.Contents(
-            files if self.pre_quantized else (), model.base_model_prefix
-        )
+        contents = _checkpoint.Contents(files, model.base_model_prefix)
         exact_backward = _convert.exact_backward_ids(model)
         self._model, self._originals = model, self._choose(model, contents)
         for name, original in self._originals.items():
@@ -166,6 +164,10 @@ class QuaverQuantizer(HfQuantizer):
                 continue
             is_int8 = contents.is_int8(name)
             is_plain = type(module) is nn.Linear or is_conv1d(module)
+            if is_int8 and not self.pre_quantized:
+                raise CheckpointError(
+                    f"{name}.weight is int8, but config.json has no quantization_config"
+                )
             if is_int8 and not self._loads_codes:
                 raise CheckpointError(f"{name}.weight is int8, so the layer can't be trainable")
             if is_int8 and not _convert.is_convertible(module):
@@ -238,6 +240,10 @@ class QuaverQuantizer(HfQuantizer):
             original.bias = layer.bias
         original.train(layer.training)
         self.modules_to_not_convert.append(name)
+
+    def dequantize(self, model: Any, dtype: Any = None) -> Any:
+        """To the dtype that the model has now, which preparing it for training changes."""
+        return super().dequantize(model, dtype or model.dtype)
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # saving makes it a name

@@ -160,6 +160,9 @@ def _choose_layers(model: nn.Module, skip: tuple[str, ...], include_head: bool) 
     names_of: dict[nn.Module, list[str]] = defaultdict(list)
     for name, module in model.named_modules(remove_duplicate=False):
         names_of[module].append(name)
+    for module, names in names_of.items():
+        if hasattr(type(module), "adapter_layer_names"):
+            raise ArgumentError(f"{names[0]} holds a PEFT adapter: quantize first, or merge it")
     for pattern in skip:
         if not any(_matches(name, pattern) for names in names_of.values() for name in names):
             raise ArgumentError(f"skip holds {pattern!r}, which matches no module of the model")

@@ -9,12 +9,16 @@ import torch
 from torch import Tensor
 
 from quaver._names import choice_index
+from quaver.compat._peer_arguments import lacking
 from quaver.compat.bitsandbytes import functional
 from quaver.compat.bitsandbytes._blockwise import deliver
 from quaver.errors import ArgumentError, ShapeError
 from quaver.torch._autograd import int8_linear
 
 _TILES = {"col_turing": (8, 32), "col_ampere": (32, 32)}
+__getattr__ = lacking(
+    __name__, "MatMul4Bit matmul_4bit", "MatMul8bitLt MatMul8bitFp GlobalOutlierPooler"
+)
 
 
 @dataclass(eq=False)

@@ -69,7 +69,10 @@ class Int8Params(nn.Parameter):
         if self.is_floating_point():
             data, scales = self.data.to(*arguments, **keywords), None
         else:  # codes are never cast
-            data, scales = self.data.to(device), None if self.SCB is None else self.SCB.to(device)
+            data, scales = self.data.to(device), self.SCB
+            # accelerate's offloading brings the codes back before their scales.
+            is_stale = scales is not None and scales.is_meta and not self.is_meta
+            scales = None if scales is None or is_stale else scales.to(device)
         moved = Int8Params(data, self.requires_grad, self.has_fp16_weights, SCB=scales)
         if device is not None:
             moved.quantize_()
@@ -188,6 +191,7 @@ class Linear8bitLt(Int8Linear):
             self._buffers["weight_format"] = scales.new_zeros((), dtype=torch.uint8)
             self._state_fields["has_fp16_weights"] = False
 
+    @torch.inference_mode(False)
     def init_8bit_state(self) -> None:
         """Quantizes the weight if it is to be frozen and still is float."""
         self._follow_weight()
