@@ -243,7 +243,8 @@ class QuaverQuantizer(HfQuantizer):
 
     def dequantize(self, model: Any, dtype: Any = None) -> Any:
         """To the dtype that the model has now, which preparing it for training changes."""
-        return super().dequantize(model, dtype or model.dtype)
+        untyped: Any = super()
+        return untyped.dequantize(model, dtype or model.dtype)
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype  # saving makes it a name
