@@ -1,4 +1,9 @@
-/* The dynamic code books, and how a value finds its code; shared by CPU and GPU code. */
+/* The dynamic code books and block scales, shared by CPU and GPU code.
+ *
+ * Each back end encodes a value times qv_inverse_scale() by the level nearest to its magnitude.
+ * Anything past 1, NaN too, gets the top level. The signed book has no -1, so its negative side ends
+ * one level early. A positive second moment never takes code 0, which would leave eps alone as the
+ * divisor; it is tested before scaling, as the product may underflow. */
 #ifndef QV_BACKEND_CODE_BOOK_H
 #define QV_BACKEND_CODE_BOOK_H
 
@@ -37,42 +42,6 @@ QV_HOST_DEVICE uint32_t qv_book_float_bits(float value) {
     uint32_t bits;
     memcpy(&bits, &value, sizeof bits);
     return bits;
-}
-
-/* The level nearest to |x|. Anything past 1, NaN too, gets the top level. */
-QV_HOST_DEVICE uint32_t qv_nearest_level(const uint32_t *bins, float x) {
-    const uint32_t bits = qv_book_float_bits(fmaxf(fminf(fabsf(x), 1.0f), 0x1p-24f));
-    return (bins[(bits >> 16) - QV_FIRST_BIN] + (bits & 0xFFFFu)) >> 16;
-}
-
-/* The signed book has no -1, so its negative side ends one level early. */
-QV_HOST_DEVICE uint32_t qv_signed_code(uint32_t level, float x) {
-    if (!(x < 0.0f)) return QV_SIGNED_ZERO_CODE + level;
-    return level < QV_SIGNED_ZERO_CODE ? QV_SIGNED_ZERO_CODE - level : 0;
-}
-
-/* In the encoders, x is a value times qv_inverse_scale() of its block's scale. */
-QV_HOST_DEVICE uint32_t qv_encode_signed(const uint32_t *bins, float x) {
-    return qv_signed_code(qv_nearest_level(bins, x), x);
-}
-
-QV_HOST_DEVICE uint32_t qv_encode_unsigned(const uint32_t *bins, float x) {
-    return qv_nearest_level(bins, fmaxf(x, 0.0f));
-}
-
-/* A first moment whose gradient has all but stopped: the nearest code would never decay. */
-QV_HOST_DEVICE uint32_t qv_encode_toward_zero(const uint32_t *bins, const float *values, float x) {
-    const uint32_t level = qv_nearest_level(bins, x);
-    const bool overshoots = values[QV_SIGNED_ZERO_CODE + level] > fabsf(x) * QV_TOWARD_ZERO_SLACK;
-    return qv_signed_code(level - overshoots, x);
-}
-
-/* A positive second moment never takes code 0, which would leave eps alone as the divisor. It is
- * scaled here, as the product may underflow. */
-QV_HOST_DEVICE uint32_t qv_encode_second_moment(const uint32_t *bins, float moment,
-                                                float inverse_scale) {
-    const uint32_t level = qv_nearest_level(bins, moment * inverse_scale);
-    return level == 0 && moment > 0.0f && inverse_scale > 0.0f ? 1 : level;
 }
 
 /* The stored scale of a finite block whose entry of largest magnitude is `extreme`. */

@@ -12,7 +12,7 @@ QV_HOST_DEVICE float qv_step_finite_square(float unscaled) {
 
 typedef struct qv_step_outcome {
     float update;     /* at rate 1, and 0 if skipped: LAMB's first pass sums its squares */
-    bool toward_zero; /* encode the first moment with qv_encode_toward_zero() */
+    bool toward_zero; /* round the first moment so: its nearest code would never decay */
 } qv_step_outcome;
 
 /* Steps `e` by its stored gradient, unless it is to be skipped. Testing g too keeps a non-finite

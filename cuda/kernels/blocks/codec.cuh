@@ -74,7 +74,7 @@ __device__ inline Codes magnitude_levels(const uint32_t *bins, const float (&x)[
         [&](int i) { return level_word(bins, fabsf(x[i]) * fabsf(inverse_scale)); });
 }
 
-// qv_signed_code() of each level.
+// Each level's code in the signed book.
 __device__ inline Codes signed_codes(const Codes &levels, const float (&x)[HELD],
                                      float inverse_scale) {
     constexpr uint32_t ZEROS = QV_SIGNED_ZERO_CODE * 0x01010101u;
@@ -96,7 +96,7 @@ __device__ inline Codes unsigned_codes(const uint32_t *bins, const float (&x)[HE
     return gather_levels([&](int i) { return level_word(bins, x[i] * inverse_scale); });
 }
 
-// qv_encode_second_moment() of each value.
+// The same, but a positive value never takes code 0.
 __device__ inline Codes second_moment_codes(const uint32_t *bins, const float (&x)[HELD],
                                             float inverse_scale) {
     const int level_one = inverse_scale > 0.0f ? 1 << 16 : 0;
@@ -107,7 +107,7 @@ __device__ inline Codes second_moment_codes(const uint32_t *bins, const float (&
     });
 }
 
-// Turns the levels whose bit is set in `chosen` into those of qv_encode_toward_zero().
+// Lowers the levels that overshoot their value and whose bit is set in `chosen`.
 __device__ inline Codes round_toward_zero(const Codes &levels, const float *values,
                                           const float (&x)[HELD], float inverse_scale,
                                           uint32_t chosen) {

@@ -24,11 +24,6 @@ __device__ __forceinline__ T from_float(float value) {
     return T(value);
 }
 
-template <class T>
-__device__ __forceinline__ float rounded_to(float value) {
-    return to_float(from_float<T>(value));
-}
-
 // Two 16-bit floats in a word, `low` first.
 template <class T>
 __device__ uint32_t pack_pair(float low, float high);
