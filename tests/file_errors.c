@@ -102,6 +102,7 @@ TEST_ON(ON_ONE_TARGET, a_malformed_header_is_explained) {
         {"{" TENSOR("t", "U8", "8589934592", "0,8589934592") "}", 0, "truncated"},
         {"{\"__metadata__\":{\"k\":1}}", 0, "metadata \"k\": expected a string"},
         {"{\"__metadata__\":{\"k\":\"\",\"k\":\"\"}}", 0, "\"k\" is listed twice"},
+        {"{\"__metadata__\":null,\"__metadata__\":{}}", 0, "__metadata__ is given twice"},
         {"{\"__metadata__\":{\"quaver.format_version\":\"2\"}}", 0, "format version \"2\""},
     };
     for (size_t i = 0; i < COUNT(samples); i++)

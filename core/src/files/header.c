@@ -109,8 +109,11 @@ static qv_status read_tensor(qv_json *json, qv_stored *tensor) {
 
 static qv_status read_member(qv_json *json, const char *key, void *user) {
     qv_header *header = user;
-    if (strcmp(key, QV_METADATA_KEY) == 0)
+    if (strcmp(key, QV_METADATA_KEY) == 0) {
+        if (header->has_metadata) return QV_FAIL(QV_ERROR_FORMAT, "%s is given twice", key);
+        header->has_metadata = true;
         return qv_json_accept(json, "null") ? QV_OK : qv_json_object(json, read_note, header);
+    }
     qv_stored *tensors = with_room(header->tensors, header->tensor_count, sizeof *tensors);
     if (!tensors) return no_memory();
     header->tensors = tensors;

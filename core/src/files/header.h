@@ -43,6 +43,7 @@ typedef struct qv_header {
     size_t data_start;
     qv_stored *tensors;
     qv_note *notes;
+    bool has_metadata;
     size_t tensor_count, note_count;
 } qv_header;
 
