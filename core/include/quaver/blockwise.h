@@ -17,6 +17,7 @@ typedef enum qv_code_book {
     QV_CODE_BOOK_UNSIGNED    /* over [0, 1] */
 } qv_code_book;
 
+/* Writes the value of each code, in host memory. */
 QV_API qv_status qv_code_book_values(qv_code_book book, float values[QV_CODE_BOOK_SIZE]);
 
 typedef struct qv_blockwise_options {
@@ -40,7 +41,8 @@ QV_API qv_status qv_blockwise_quantize(qv_context *context, const qv_tensor *x,
                                        qv_tensor *scales, qv_tensor *nested_scales,
                                        qv_tensor *nested_offset);
 
-/* x (any float type, the codes' shape) = book[code] * scale. */
+/* x (any float type, the codes' shape) = book[code] * scale. The other arguments and the options
+ * are those of qv_blockwise_quantize. */
 QV_API qv_status qv_blockwise_dequantize(qv_context *context, const qv_tensor *codes,
                                          const qv_tensor *scales, const qv_tensor *nested_scales,
                                          const qv_tensor *nested_offset,

@@ -5,10 +5,9 @@
 #include "quaver/status.h"
 
 typedef enum qv_device_kind {
-    QV_DEVICE_AUTO =
-        0,            /* for a context: CUDA if usable, else the CPU; for a tensor: the context's */
-    QV_DEVICE_CPU,    /* host memory */
-    QV_DEVICE_PINNED, /* page-locked host memory: the CPU computes on it, a GPU streams from it */
+    QV_DEVICE_AUTO = 0, /* a context: CUDA if usable, else the CPU; a tensor: the context's */
+    QV_DEVICE_CPU,      /* host memory */
+    QV_DEVICE_PINNED,   /* page-locked host memory: the CPU computes on it, a GPU streams from it */
     QV_DEVICE_CUDA
 } qv_device_kind;
 
@@ -56,10 +55,11 @@ static inline qv_context_options qv_context_defaults(void) {
  * need a context of their GPU. Tensors and weights may outlive the context that made them. */
 typedef struct qv_context qv_context;
 
-/* Fails with QV_ERROR_UNAVAILABLE if a GPU is asked for by name and can't be used. */
+/* `options` may be NULL. Fails with QV_ERROR_UNAVAILABLE if QV_DEVICE_CUDA is asked for and that
+ * GPU can't be used. */
 QV_API qv_status qv_context_create(const qv_context_options *options, qv_context **context);
 
-/* NULL is allowed. Doesn't wait for queued work. */
+/* Frees it; NULL is allowed. Doesn't wait for queued work. */
 QV_API void qv_context_destroy(qv_context *context);
 
 /* Later calls are queued on `stream`. Ordering it after the old stream is up to the caller. */
@@ -81,6 +81,7 @@ typedef struct qv_context_info {
     const char *cuda; /* one line: the GPU in use, or why none is */
 } qv_context_info;
 
+/* Fills `info` with what the context has settled on. */
 QV_API qv_status qv_context_describe(const qv_context *context, qv_context_info *info);
 
 /* The CPU tiers in this build, slowest first: the name of tier `index`, or NULL past the last.

@@ -40,12 +40,13 @@ QV_API qv_status qv_file_open(const char *path, qv_file **file);
 QV_API qv_status qv_file_borrow(const void *buffer, size_t bytes, void (*release)(void *user),
                                 void *user, qv_file **file);
 
-/* NULL is allowed. Views stay valid. */
+/* Frees the handle; NULL is allowed. Views and layers made from the file stay valid. */
 QV_API void qv_file_close(qv_file *file);
 
 /* The name of tensor number `index`, in strcmp's order, or NULL past the last. */
 QV_API const char *qv_file_name(const qv_file *file, size_t index);
 
+/* Whether the file has a tensor of this name. */
 QV_API bool qv_file_contains(const qv_file *file, const char *name);
 
 /* Metadata key number `index`, in strcmp's order, or NULL past the last. */
@@ -62,6 +63,7 @@ typedef struct qv_file_tensor_info {
     size_t bytes;
 } qv_file_tensor_info;
 
+/* Fills `info` for a tensor of any element type, without reading it. */
 QV_API qv_status qv_file_describe(const qv_file *file, const char *name, qv_file_tensor_info *info);
 
 /* A read-only host tensor over the file's memory, which it keeps alive. It may be misaligned.
@@ -71,7 +73,7 @@ QV_API qv_status qv_file_view(const qv_file *file, const char *name, qv_tensor *
 /* The same as u8 [bytes], for any element type. */
 QV_API qv_status qv_file_view_bytes(const qv_file *file, const char *name, qv_tensor **view);
 
-/* A writable copy on the context's device. */
+/* A writable copy of a tensor, on the context's device. */
 QV_API qv_status qv_file_load(qv_context *context, const qv_file *file, const char *name,
                               qv_tensor **tensor);
 

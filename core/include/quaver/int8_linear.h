@@ -18,7 +18,7 @@ QV_API qv_status qv_int8_weight_quantize(qv_context *context, const qv_tensor *m
 QV_API qv_status qv_int8_weight_borrow(const qv_tensor *codes, const qv_tensor *scales,
                                        qv_int8_weight **weight);
 
-/* NULL is allowed. */
+/* Frees the handle, and its memory once nothing else refers to it; NULL is allowed. */
 QV_API void qv_int8_weight_destroy(qv_int8_weight *weight);
 
 typedef struct qv_int8_weight_info {
@@ -29,6 +29,7 @@ typedef struct qv_int8_weight_info {
     size_t bytes; /* of codes and scales */
 } qv_int8_weight_info;
 
+/* Fills `info`. */
 QV_API qv_status qv_int8_weight_describe(const qv_int8_weight *weight, qv_int8_weight_info *info);
 
 /* Writes the codes (i8 [N, K]) and scales (f32 [N]), on the weight's device. */

@@ -77,9 +77,11 @@ static inline qv_layout_options qv_layout_defaults(void) {
 QV_API qv_status qv_int8_tiled_shape(int64_t rows, int64_t columns,
                                      const qv_layout_options *options, int64_t shape[2]);
 
-/* Rearranges an i8 matrix [R, C] into a layout, and back: with equal options, exact inverses. */
+/* Rearranges an i8 matrix [R, C] into a layout; `tiled` is i8 of qv_int8_tiled_shape's shape. */
 QV_API qv_status qv_int8_tile(qv_context *context, const qv_tensor *matrix,
                               const qv_layout_options *options, qv_tensor *tiled);
+
+/* Its exact inverse, with equal options. `matrix` gives R and C. */
 QV_API qv_status qv_int8_untile(qv_context *context, const qv_tensor *tiled,
                                 const qv_layout_options *options, qv_tensor *matrix);
 

@@ -15,13 +15,14 @@
 #include "quaver/dense.h"
 #include "quaver/int8_linear.h"
 
-/* The options must name an activation. `saved` and `hidden` are optional. */
+/* The forward pass. The options must name an activation. `saved` and `hidden` are optional. */
 QV_API qv_status qv_mlp(qv_context *context, const qv_tensor *x, const qv_tensor *weight1,
                         const qv_tensor *bias1, const qv_tensor *weight2, const qv_tensor *bias2,
                         const qv_dense_options *options, qv_tensor *y, qv_tensor *saved,
                         qv_tensor *hidden);
 
-/* Every gradient is optional, and work that none needs is skipped. bias1 is the forward pass's. */
+/* The backward pass, given the forward pass's inputs and options. Each gradient has the shape of
+ * what it is named after and is optional; work that none needs is skipped. */
 QV_API qv_status qv_mlp_backward(qv_context *context, const qv_tensor *grad_y, const qv_tensor *x,
                                  const qv_tensor *weight1, const qv_tensor *bias1,
                                  const qv_tensor *weight2, const qv_tensor *saved,
@@ -29,13 +30,14 @@ QV_API qv_status qv_mlp_backward(qv_context *context, const qv_tensor *grad_y, c
                                  qv_tensor *grad_x, qv_tensor *grad_weight1, qv_tensor *grad_bias1,
                                  qv_tensor *grad_weight2, qv_tensor *grad_bias2);
 
-/* The same over frozen int8 weights, whose backward pass never needs `hidden`. */
+/* The forward pass over frozen int8 weights, whose backward pass never needs `hidden`. */
 QV_API qv_status qv_int8_mlp(qv_context *context, const qv_tensor *x, const qv_int8_weight *weight1,
                              const qv_tensor *bias1, const qv_int8_weight *weight2,
                              const qv_tensor *bias2, const qv_int8_options *options, qv_tensor *y,
                              qv_tensor *saved);
 
-/* Needs `saved`, or else x and bias1 to recompute it. The bias gradients are optional. */
+/* That backward pass. It needs `saved`, or else x and bias1 to recompute it. The bias gradients are
+ * optional. */
 QV_API qv_status qv_int8_mlp_backward(qv_context *context, const qv_tensor *grad_y,
                                       const qv_tensor *x, const qv_int8_weight *weight1,
                                       const qv_tensor *bias1, const qv_int8_weight *weight2,

@@ -100,9 +100,8 @@ typedef struct qv_optimizer_entry {
     qv_tensor *slow;
     qv_tensor *slow_scales;
     qv_tensor *trust; /* LAMB, LARS, optional: f32 [3] gets the limited |p|, divisor, ratio */
-    qv_tensor
-        *norm_history; /* with clip_percentile: f32 [100] of squared norms, step t at t % 100 */
-    uint64_t seed;     /* of stochastic rounding: give each entry its own */
+    qv_tensor *norm_history; /* with clip_percentile: f32 [100] of norms^2, step t at t % 100 */
+    uint64_t seed;           /* of stochastic rounding: give each entry its own */
 } qv_optimizer_entry;
 
 typedef struct qv_optimizer_state_options {
@@ -117,8 +116,8 @@ static inline qv_optimizer_state_options qv_optimizer_state_defaults(void) {
     return options;
 }
 
-/* Makes the fresh state of an entry whose size, options and param are set and whose state is NULL.
- */
+/* Makes the fresh state, beside the parameter, of an entry whose size, options and param are set
+ * and whose state is NULL. NULL options mean the defaults. */
 QV_API qv_status qv_optimizer_state_create(qv_context *context,
                                            const qv_optimizer_state_options *options,
                                            qv_optimizer_entry *entry);

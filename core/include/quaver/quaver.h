@@ -8,6 +8,11 @@
  * - The op runs where its tensors live. On a GPU it is queued on the context's stream, never waits
  *   for the device and can be captured in a CUDA graph.
  * - A refused call writes nothing, and qv_last_error() names the cause.
+ *
+ * And for the rest:
+ * - A handle that a function makes is the caller's to destroy; on failure none is made.
+ * - A struct that starts with `size` may grow in later releases. Start from its qv_*_defaults(), or
+ *   where it has none from zeros with `size` set to its sizeof.
  */
 #ifndef QUAVER_QUAVER_H
 #define QUAVER_QUAVER_H

@@ -46,11 +46,11 @@ QV_API qv_status qv_tensor_borrow(const qv_tensor_info *info, void (*release)(vo
 QV_API qv_status qv_tensor_view(const qv_tensor *base, int64_t offset, int32_t rank,
                                 const int64_t *shape, const int64_t *strides, qv_tensor **view);
 
-/* NULL is allowed. Owned GPU memory is freed in the order of the stream that it was made on. */
+/* Frees the handle, and the memory once nothing else refers to it; NULL is allowed. Owned GPU
+ * memory is freed in the order of the stream that it was made on. */
 QV_API void qv_tensor_destroy(qv_tensor *tensor);
 
-/* Fills `info`, whose `size` the caller sets. Shape and strides (never NULL) live with the handle.
- */
+/* Fills `info`, whose `size` is set. Shape and strides (never NULL) live with the handle. */
 QV_API qv_status qv_tensor_describe(const qv_tensor *tensor, qv_tensor_info *info);
 
 /* Copies between tensors of one shape, on any two devices that the context reaches. Float types
@@ -59,10 +59,12 @@ QV_API qv_status qv_tensor_describe(const qv_tensor *tensor, qv_tensor_info *inf
 QV_API qv_status qv_tensor_copy(qv_context *context, const qv_tensor *source,
                                 qv_tensor *destination);
 
-/* Copies all elements in from, or out to, a packed row-major host buffer of exactly `bytes` bytes,
- * and has finished with the buffer on return. */
+/* Copies all elements in from a packed row-major host buffer of the tensor's dtype, whose size must
+ * be exactly `bytes`. Has finished with the buffer on return. */
 QV_API qv_status qv_tensor_write(qv_context *context, const void *buffer, size_t bytes,
                                  qv_tensor *tensor);
+
+/* Copies them out to such a buffer, after the work queued on the context's stream. */
 QV_API qv_status qv_tensor_read(qv_context *context, const qv_tensor *tensor, void *buffer,
                                 size_t bytes);
 

@@ -14,27 +14,29 @@
 /* Makes one file, and serves one thread at a time. */
 typedef struct qv_writer qv_writer;
 
+/* A writer with nothing listed. */
 QV_API qv_status qv_writer_create(qv_writer **writer);
 
-/* NULL is allowed. A file that was begun and not finished is discarded. */
+/* Frees it; NULL is allowed. A file that was begun and not finished is discarded. */
 QV_API void qv_writer_destroy(qv_writer *writer);
 
-/* Replaces an earlier value. "format" starts as "pt", which transformers asks for. The format
- * version is always Quaver's own. */
+/* Sets a key, replacing an earlier value. "format" starts as "pt", which transformers asks for. The
+ * format version is always Quaver's own. */
 QV_API qv_status qv_writer_set_metadata(qv_writer *writer, const char *key, const char *value);
 
+/* Lists a tensor under a name that isn't taken yet. */
 QV_API qv_status qv_writer_add(qv_writer *writer, const char *name, const qv_tensor *tensor);
 
-/* `bias` and `options` are optional. */
+/* Lists a layer's tensors under the prefix `layer`. `bias` and `options` are optional. */
 QV_API qv_status qv_writer_add_int8_layer(qv_writer *writer, const char *layer,
                                           const qv_int8_weight *weight, const qv_tensor *bias,
                                           const qv_int8_options *options);
 
-/* The entry's state, options and seed. The parameter itself is for qv_writer_add. */
+/* Lists the entry's state, options and seed. The parameter itself is for qv_writer_add. */
 QV_API qv_status qv_writer_add_optimizer_state(qv_writer *writer, const char *param,
                                                const qv_optimizer_entry *entry);
 
-/* Its tensors are left out, and so detect_overflow is saved as false. */
+/* Records a step's options. Its tensors are left out, and so detect_overflow is saved as false. */
 QV_API qv_status qv_writer_add_step_options(qv_writer *writer, const qv_step_options *options);
 
 /* Lists a tensor whose values qv_writer_supply will give. `dtype` is safetensors' name for any of

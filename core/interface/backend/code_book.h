@@ -1,9 +1,9 @@
 /* The dynamic code books and block scales, shared by CPU and GPU code.
  *
  * Each back end encodes a value times qv_inverse_scale() by the level nearest to its magnitude.
- * Anything past 1, NaN too, gets the top level. The signed book has no -1, so its negative side ends
- * one level early. A positive second moment never takes code 0, which would leave eps alone as the
- * divisor; it is tested before scaling, as the product may underflow. */
+ * Anything past 1, NaN too, gets the top level. The signed book has no -1, so its negative side
+ * ends one level early. A positive second moment never takes code 0, which would leave eps alone as
+ * the divisor; it is tested before scaling, as the product may underflow. */
 #ifndef QV_BACKEND_CODE_BOOK_H
 #define QV_BACKEND_CODE_BOOK_H
 
