@@ -1,0 +1,170 @@
+"""What users store, in each form: stored.py FOLDER writes a release's samples.
+
+The samples are written once, by the release that the folder is named after. test_stored.py opens
+them and expects the results in expected.safetensors, which that release computed from them.
+"""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import Shard, distribute_tensor
+
+import quaver
+import quaver.compat.bitsandbytes as bnb
+import quaver.torch as qt
+from quaver.compat import fused_dense
+
+# Settings other than the defaults, which loading has to bring back.
+OPTIMIZERS = {
+    "Adam8bit": dict(betas=(0.8, 0.9), weight_decay=0.1, maximize=True),
+    "AdamW8bit": dict(eps=1e-3, weight_decay=0.3, max_grad_norm=2.0, block_size=64),
+    "SGD8bit": dict(momentum=0.8, nesterov=True, percentile_clipping=99),
+    "RMSprop8bit": dict(alpha=0.9, momentum=0.5),
+    "Adagrad8bit": dict(lr_decay=0.1, initial_accumulator_value=0.5),
+    "Lion8bit": dict(betas=(0.8, 0.9), weight_decay=0.2),
+    "AdEMAMix8bit": dict(alpha=3.0, t_alpha=10, t_beta3=10),
+    "LAMB8bit": dict(weight_decay=0.1, max_trust_ratio=0.5),
+    "LARS8bit": dict(momentum=0.8, trust_coefficient=0.5),
+    "CPULAMB8Bit": dict(clamp_value=0.5, bias_correction=True),
+}
+SMALLEST_8BIT = 100
+LAYER_OPTIONS = dict(threshold=2.5, mode="llm_int8")
+
+
+def wave(shape, phase):
+    """Values that don't depend on any random generator's version."""
+    index = torch.arange(int(np.prod(shape)), dtype=torch.float64)
+    return (3 * torch.sin(index * index * 0.37 + phase)).float().reshape(shape)
+
+
+X = wave((3, 16), 0.0)
+
+
+def new_model(**layer_options):
+    return nn.Sequential(
+        qt.Int8Linear(16, 24, activation="gelu", **layer_options),
+        qt.Int8Linear(24, 16, trainable=True, mode="weight_only"),
+        qt.FusedDense(16, 16, activation="silu"),
+        qt.quantize_(qt.FusedMLP(16, 8, 16, activation="swiglu"), mode="weight_only"),
+        qt.FusedMLP(16, 8, 16, checkpoint_lvl=1),
+    )
+
+
+def new_facade_model():
+    layer = bnb.nn.Linear8bitLt(16, 16, has_fp16_weights=False, threshold=2.5).to("cpu")
+    return nn.Sequential(layer, fused_dense.FusedDense(16, 8), fused_dense.FusedMLP(8, 8))
+
+
+def new_head(optimizer_name):
+    """Its weight gets 8-bit state and its bias doesn't."""
+    return nn.Linear(410 if optimizer_name == "CPULAMB8Bit" else 30, 10)
+
+
+def step(optimizer, phase=9.0):
+    """Takes a step on fixed gradients, and returns how all the parameters moved."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    before = [param.detach().clone() for param in params]
+    for param in params:
+        param.grad = wave(param.shape, phase)
+        if hasattr(param, "placements"):
+            param.grad = distribute_tensor(param.grad, param.device_mesh, param.placements)
+    optimizer.step()
+    optimizer.zero_grad()
+    moves = [param.detach() - old for param, old in zip(params, before, strict=True)]
+    return torch.cat([getattr(move, "full_tensor", move.clone)().flatten() for move in moves])
+
+
+def trained(optimizer):
+    for phase in range(3):
+        step(optimizer, phase)
+    return optimizer
+
+
+@contextlib.contextmanager
+def sharded_parameter(values):
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        mesh = dist.init_device_mesh("cpu", (1,))
+        yield nn.Parameter(distribute_tensor(values, mesh, [Shard(0)]))
+    finally:
+        dist.destroy_process_group()
+
+
+def write_models(folder):
+    model, facade = new_model(**LAYER_OPTIONS), new_facade_model()
+    qt.save(folder / "model.safetensors", model, metadata={"note": "première"})
+    torch.save({"model": model.state_dict(), "facade": facade.state_dict()}, folder / "models.pt")
+    torch.save({"model": model, "facade": facade}, folder / "models.pickle")
+    return {"model": model(X), "facade": facade(X), "first layer": model[0](X)}
+
+
+def write_optimizers(folder):
+    heads = {name: new_head(name) for name in [*OPTIMIZERS, "facade"]}
+    optimizers = {}
+    for name, options in OPTIMIZERS.items():
+        kind, head = getattr(qt.optim, name), heads[name]
+        optimizers[name] = kind(head.parameters(), lr=0.1, min_8bit_size=SMALLEST_8BIT, **options)
+        qt.save(folder / f"{name}.safetensors", head, trained(optimizers[name]))
+    optimizers["facade"] = trained(
+        bnb.optim.Adam8bit(heads["facade"].parameters(), lr=0.1, min_8bit_size=SMALLEST_8BIT)
+    )
+    states = {name: (heads[name].state_dict(), optimizers[name].state_dict()) for name in heads}
+    torch.save(states, folder / "optimizers.pt")
+    pickled = {name: optimizers[name] for name in ("AdamW8bit", "facade")}
+    torch.save(pickled, folder / "optimizers.pickle")
+    return {f"step of {name}": step(optimizer) for name, optimizer in optimizers.items()}
+
+
+def write_sharded_state(folder):
+    """As torch.distributed.checkpoint holds it, with a scale for each cell of a row."""
+    with sharded_parameter(wave((10, 24), 5.0)) as param:
+        optimizer = trained(qt.optim.AdamW8bit([param], lr=0.1, min_8bit_size=0, block_size=64))
+        saved = optimizer.state_dict()
+        saved["state"] = {
+            0: {
+                key: value.full_tensor() if hasattr(value, "full_tensor") else value
+                for key, value in saved["state"][0].items()
+            }
+        }
+        torch.save((param.detach().full_tensor(), saved), folder / "sharded.pt")
+        return {"step of sharded": step(optimizer)}
+
+
+def new_array_optimizer(param):
+    return quaver.Optimizer([param], "lamb", min_8bit_size=0, lr=0.1, clip_percentile=90)
+
+
+def step_array(optimizer, phase=9.0):
+    (param,) = optimizer.params
+    before = param.numpy().copy()
+    optimizer.step([wave(param.shape, phase).numpy()])
+    return torch.from_numpy(param.numpy() - before)
+
+
+def write_arrays(folder):
+    param = wave((300,), 5.0).numpy()
+    optimizer = new_array_optimizer(param)
+    for phase in range(3):
+        step_array(optimizer, phase)
+    halves = {"f16": X.half(), "bf16": X.bfloat16()}
+    quaver.save(folder / "arrays.safetensors", {"param": param, **halves}, optimizer=optimizer)
+    np.savez(folder / "arrays.npz", param=param, **optimizer.state_dict())
+    return {"step of arrays": step_array(optimizer)}
+
+
+if __name__ == "__main__":
+    destination = Path(sys.argv[1])
+    destination.mkdir()
+    torch.manual_seed(0)
+    expected = {}
+    for write in write_models, write_optimizers, write_sharded_state, write_arrays:
+        expected |= {name: value.detach() for name, value in write(destination).items()}
+    safetensors.torch.save_file(expected, destination / "expected.safetensors")

@@ -1,0 +1,107 @@
+"""Opens what each release stored, with objects that start from other values and settings."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.torch
+import stored
+import torch
+from stored import X, step
+
+import quaver
+import quaver.compat.bitsandbytes as bnb
+import quaver.torch as qt
+
+
+@pytest.fixture(params=["v1"])
+def folder(request):
+    return Path(__file__).with_name(request.param)
+
+
+@pytest.fixture
+def expect(folder):
+    results = safetensors.torch.load_file(folder / "expected.safetensors")
+
+    def check(name, result):
+        assert (result - results[name]).norm() <= 1e-5 * results[name].norm()
+
+    return check
+
+
+def test_a_saved_model_runs(folder, expect):
+    model = stored.new_model()
+    assert qt.load(folder / "model.safetensors", model).metadata["note"] == "première"
+    expect("model", model(X))
+
+
+def test_its_layer_runs_without_torchs_modules(folder, expect):
+    with quaver.File(folder / "model.safetensors") as file:
+        layer = file.load_int8_layer("0")
+    y = quaver.int8_linear(X.numpy(), layer.weight, layer.bias, **layer.options)
+    expect("first layer", torch.from_dlpack(y))
+
+
+def test_state_dicts_of_models_load(folder, expect):
+    models = {
+        "model": stored.new_model(**stored.LAYER_OPTIONS),
+        "facade": stored.new_facade_model(),
+    }
+    for name, state in torch.load(folder / "models.pt").items():
+        models[name].load_state_dict(state)
+        expect(name, models[name](X))
+
+
+def test_pickled_models_run(folder, expect):
+    models = torch.load(folder / "models.pickle", weights_only=False)
+    for name in "model", "facade":
+        expect(name, models[name](X))
+
+
+@pytest.mark.parametrize("name", stored.OPTIMIZERS)
+def test_a_saved_optimizer_goes_on(folder, expect, name):
+    head = stored.new_head(name)
+    optimizer = getattr(qt.optim, name)(head.parameters(), lr=1.0)
+    qt.load(folder / f"{name}.safetensors", head, optimizer)
+    assert optimizer.state[head.weight]["state1"].dtype == torch.uint8
+    expect(f"step of {name}", step(optimizer))
+
+
+@pytest.mark.parametrize("name", [*stored.OPTIMIZERS, "facade"])
+def test_an_optimizers_state_dict_goes_on(folder, expect, name):
+    weights, state = torch.load(folder / "optimizers.pt")[name]
+    head = stored.new_head(name)
+    kind = bnb.optim.Adam8bit if name == "facade" else getattr(qt.optim, name)
+    optimizer = kind(head.parameters(), lr=1.0, min_8bit_size=stored.SMALLEST_8BIT)
+    head.load_state_dict(weights)
+    optimizer.load_state_dict(state)
+    expect(f"step of {name}", step(optimizer))
+
+
+@pytest.mark.parametrize("name", ["AdamW8bit", "facade"])
+def test_a_pickled_optimizer_goes_on(folder, expect, name):
+    optimizer = torch.load(folder / "optimizers.pickle", weights_only=False)[name]
+    expect(f"step of {name}", step(optimizer))
+
+
+def test_sharded_state_goes_on(folder, expect):
+    values, state = torch.load(folder / "sharded.pt")
+    with stored.sharded_parameter(values) as param:
+        optimizer = qt.optim.AdamW8bit([param])
+        optimizer.load_state_dict(state)
+        expect("step of sharded", step(optimizer))
+
+
+def test_saved_arrays_and_their_optimizer_go_on(folder, expect):
+    with quaver.File(folder / "arrays.safetensors") as file:
+        assert torch.equal(torch.from_dlpack(file.load("f16")), X.half())
+        assert torch.equal(torch.from_dlpack(file.load("bf16")), X.bfloat16())
+        optimizer = file.load_optimizer({"param": file.load("param")})
+    expect("step of arrays", stored.step_array(optimizer))
+
+
+def test_an_array_optimizers_state_dict_goes_on(folder, expect):
+    saved = dict(np.load(folder / "arrays.npz"))
+    optimizer = stored.new_array_optimizer(saved.pop("param"))
+    optimizer.load_state_dict(saved)
+    expect("step of arrays", stored.step_array(optimizer))
