@@ -17,7 +17,7 @@ int main(void) {
 
     qv_context *context;
     qv_tensor *matrix, *x, *y;
-    check(qv_context_create(NULL, &context));
+    check(qv_context_create(NULL, &context)); /* CUDA if usable, else the CPU */
     check(qv_tensor_create(context, QV_F32, 2, (int64_t[]){2, 3}, &matrix));
     check(qv_tensor_create(context, QV_F32, 1, (int64_t[]){3}, &x));
     check(qv_tensor_create(context, QV_F32, 1, (int64_t[]){2}, &y));
@@ -26,7 +26,7 @@ int main(void) {
 
     qv_int8_weight *weight;
     check(qv_int8_weight_quantize(context, matrix, &weight));
-    check(qv_int8_linear(context, x, weight, NULL, NULL, y, NULL));
+    check(qv_int8_linear(context, x, weight, NULL, NULL, y, NULL)); /* y = x W^T */
     check(qv_tensor_read(context, y, output, sizeof output));
     printf("int8 gives %.2f %.2f; float gives -0.75 5.00\n", output[0], output[1]);
 
