@@ -91,7 +91,10 @@ static void offer_seats(int seats, int threads_wanted) {
 
 /* A child has none of its parent's threads, whatever they held. */
 static void forget_threads(void) {
-    pool.started = pool.seats = pool.sleepers = pool.sleeping_owners = 0;
+    pool.started = 0;
+    pool.seats = 0;
+    pool.sleepers = 0;
+    pool.sleeping_owners = 0;
     pool.finish = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
     pool.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     pool.offer = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
