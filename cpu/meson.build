@@ -108,13 +108,19 @@ if cpu_family == 'aarch64'
   kernel_args += cc.get_supported_arguments('-fno-schedule-insns')
 endif
 
+# Instrumented for libFuzzer, the unrolled kernels take minutes to compile and steer it nowhere.
+fuzzing = '-fsanitize=fuzzer-no-link' in get_option('c_args')
+if fuzzing
+  kernel_args += '-fno-sanitize=fuzzer-no-link'
+endif
+
 built_tiers = configuration_data({'QV_KERNELS_SIMD128': 'NULL'})
 built_tiers.set10('QV_EMULATE_TIERS', emulate_tiers)
 tier_libraries = []
 foreach name, tier : tiers
   base = tier.get('base', name)
   flags = tier.get('emulated', false) ? avx2 + ['-DQV_EMULATED', '-Wno-psabi'] : tier['needs']
-  supported = flags.length() == 0 or cc.has_multi_arguments(flags)
+  supported = flags.length() == 0 or (not fuzzing and cc.has_multi_arguments(flags))
   built_tiers.set('QV_KERNELS_' + name.to_upper(), supported ? '&qv_cpu_kernels_' + name : 'NULL')
   if supported
     tier_libraries += static_library(

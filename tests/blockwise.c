@@ -1,6 +1,7 @@
 /* Block-wise quantization, against a search of the book in float64. */
 #include <float.h>
 
+#include "fixtures/draw.h"
 #include "optimizer/books.h"
 
 /* How far x / scale may be off for the contract's "within f32 rounding of a tie". */
@@ -262,6 +263,19 @@ TEST(nested_scales) {
                 check_nested(x, f);
             }
         }
+}
+
+PROPERTY(blocks_take_the_nearest_codes, "blockwise_quantize blockwise_dequantize") {
+    const int book = draw_choice("book", 3);
+    const format f = {QV_MIN_BLOCK_SIZE << draw_choice("doublings of the least block", 8),
+                      (qv_code_book)(book % 2), book == 2 ? random_book() : NULL};
+    const shape sizes = draw_shape(0, target.small ? 3000 : 30000);
+    array *x = draw_values("x", draw_float_type(), sizes, VALUES_ANY);
+    const quantized q = quantize(x, f, false);
+    expect_quantized(x, f, q.codes, q.scales);
+    expect_dequantized(dequantize(q, f, draw_float_type()), f, q.codes, q.scales);
+    if (draw_choice("nested", 2))
+        check_nested(draw_values("x", x->dtype, sizes, VALUES_NAN | VALUES_INFINITE), f);
 }
 
 TEST_ON(ON_CPU_TIERS, thread_count_changes_no_bit) {

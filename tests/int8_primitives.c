@@ -1,4 +1,5 @@
 /* Int8 weights, and the steps of LLM.int8() one at a time. */
+#include "fixtures/draw.h"
 #include "fixtures/int8_layer.h"
 
 /* m rows of k columns; short rows, long rows and many of them take different kernels. */
@@ -205,4 +206,71 @@ TEST(any_strides_alignment_and_rank_work) {
                 check_random_matmul((layer_size){3 + 40 * dtype, 48, 24});
                 check_product_dequantizer(10, 48, dtype, gaussian(dtype, SHAPE(48), 1));
             }
+}
+
+static shape draw_rows(void) {
+    return draw_shape(1, target.small ? 2000 : 20000);
+}
+
+PROPERTY(quantizers, "int8_quantize_rows int8_quantize_double") {
+    const shape sizes = draw_rows();
+    array *x = draw_values("x", draw_float_type(), sizes, VALUES_ANY);
+    check_quantizers(x, draw_threshold());
+}
+
+static array *draw_scales(const char *name, shape sizes, int range) {
+    array *scales = reshaped(draw_values(name, QV_F32, with_last(sizes, 1), range), sizes);
+    for (int64_t i = 0; i < scales->count; i++) {
+        const double scale = fabs(get(scales, i));
+        set(scales, i, scale < 0x1p-120 ? 0 : scale); /* as a quantizer stores it */
+    }
+    return scales;
+}
+
+PROPERTY(weights, "int8_weight_export int8_weight_dequantize") {
+    const drawn_layer size = draw_layer();
+    array *weights = draw_values("matrix", draw_float_type(), SHAPE(size.n, size.k), VALUES_ANY);
+    check_weight(weights);
+    const quantized q = quantize_rows(weights, 0);
+    array *back = zeros(draw_float_type(), weights->shape);
+    RUN(qv_int8_weight_dequantize(context, borrow_weight(q.codes, q.scales), out(back)));
+    expect_elements("the weight", back, dequantized(q.codes, q.scales), 0x1p-22, 0x1p-149);
+}
+
+PROPERTY(dequantized_rows, "int8_dequantize_rows") {
+    array *codes = draw_integers("codes", QV_I8, draw_rows());
+    array *scales = draw_scales("scales", without_last(codes->shape), VALUES_WIDE | VALUES_NAN);
+    array *x = zeros(draw_float_type(), codes->shape);
+    RUN(qv_int8_dequantize_rows(context, in(codes), in(scales), out(x)));
+    expect_elements("x", x, dequantized(codes, scales), 0x1p-22, 0x1p-149);
+}
+
+PROPERTY(integer_products, "int8_matmul") {
+    const drawn_layer size = draw_layer();
+    array *a = draw_integers("a", QV_I8, with_last(size.rows, size.k));
+    array *b = draw_integers("b", QV_I8, SHAPE(size.n, size.k));
+    array *product = zeros(QV_I32, with_last(size.rows, size.n));
+    RUN(qv_int8_matmul(context, in(a), in(b), out(product)));
+    expect_equal("the product", product, times_transpose(to_matrix(a), to_matrix(b)));
+}
+
+PROPERTY(dequantized_products, "int8_dequantize_product") {
+    array *product = draw_integers("product", QV_I32, draw_rows());
+    const int64_t n = product->columns;
+    array *row_scales =
+        draw_scales("row_scales", without_last(product->shape), VALUES_WIDE | VALUES_NAN);
+    array *scales = draw_scales("column_scales", SHAPE(n), VALUES_NAN);
+    array *bias = draw_bias("bias", n), *y = zeros(draw_float_type(), product->shape);
+    RUN(qv_int8_dequantize_product(context, in(product), in(row_scales), in(scales), in(bias),
+                                   out(y)));
+    const matrix wanted = dequantized(product, row_scales), slack = new_matrix(y->rows, n);
+    for (int64_t i = 0; i < y->count; i++) {
+        const double added = bias ? get(bias, i % n) : 0;
+        wanted.at[i] *= get(scales, i % n) / 127;
+        /* The two scales may be multiplied first, and that be subnormal. */
+        slack.at[i] =
+            0x1p-21 * (fabs(wanted.at[i]) + fabs(added)) + 0x1p-149 * fabs(get(product, i));
+        wanted.at[i] += added;
+    }
+    expect_inside("y", y, wanted, slack);
 }

@@ -1,7 +1,7 @@
 /* Tensors past 2^31 elements. They exist on the target only: each repeats a small array. */
 #include "fixtures/int8_layer.h"
 
-enum { PERIOD = 37, LONG = PERIOD * 14200, WIDE = 4096, NARROW = 16 };
+enum { PERIOD = 37, REPEATS = 14200, LONG = PERIOD * REPEATS, WIDE = 4096, NARROW = 16 };
 
 static qv_tensor *new_tensor(qv_dtype dtype, shape sizes) {
     qv_tensor *tensor = NULL;
@@ -86,4 +86,62 @@ TEST_ON(ON_REQUEST, a_huge_weight_works) {
                 RUN(qv_int8_linear(context, in(x), weight, NULL, &options, out(y), NULL));
                 expect_close("y", y, int8_forward(x, q.codes, q.scales, &options));
             }
+}
+
+static matrix scaled(matrix a, double factor) {
+    for (int64_t i = 0; i < a.rows * a.columns; i++) a.at[i] *= factor;
+    return a;
+}
+
+TEST_ON(ON_REQUEST, a_huge_tensor_of_floats_works) {
+    array *table = gaussian(QV_BF16, SHAPE(PERIOD, WIDE), 1), *rows = zeros(QV_I32, SHAPE(PERIOD));
+    for (int64_t i = 0; i < PERIOD; i++) set(rows, i, (double)i);
+    const qv_tensor *indices = long_tensor(rows, SHAPE(LONG));
+    qv_tensor *x = new_tensor(QV_BF16, SHAPE(LONG, WIDE)),
+              *y = new_tensor(QV_BF16, SHAPE(LONG, WIDE));
+    RUN(qv_embedding(context, in(table), indices, x));
+    expect_long("the embedding", x, to_matrix(table));
+    array *sums = zeros_like(table);
+    RUN(qv_embedding_backward(context, x, indices, out(sums)));
+    expect_close("grad_table", sums, scaled(to_matrix(table), REPEATS));
+
+    const qv_activation_options relu = {sizeof relu, QV_ACTIVATION_RELU};
+    RUN(qv_activate(context, x, &relu, y));
+    expect_long("the activation", y, activated(to_matrix(table), relu.activation));
+
+    array *grad_z = gaussian(QV_BF16, SHAPE(PERIOD, NARROW), 1);
+    array *grad_weight = zeros(QV_BF16, SHAPE(NARROW, WIDE));
+    RUN(qv_dense_backward_weight(context, long_tensor(grad_z, SHAPE(LONG, NARROW)), x, NULL,
+                                 out(grad_weight), NULL));
+    const matrix product =
+        times_transpose(transpose(to_matrix(grad_z)), transpose(to_matrix(table)));
+    expect_close("grad_weight", grad_weight, scaled(product, REPEATS));
+
+    array *loss = zeros(QV_F32, SCALAR), *short_loss = zeros_like(loss);
+    RUN(qv_cross_entropy(context, x, indices, NULL, out(loss), y));
+    RUN(qv_cross_entropy(context, in(table), in(rows), NULL, out(short_loss), out(sums)));
+    expect_elements("the loss", loss, to_matrix(short_loss), 1e-4, 0);
+    expect_long("grad_logits", y, scaled(to_matrix(sums), 1.0 / REPEATS));
+}
+
+TEST_ON(ON_REQUEST, a_huge_tensor_of_codes_works) {
+    array *period = random_codes(PERIOD, WIDE), *b = random_codes(NARROW, WIDE);
+    qv_tensor *codes = long_tensor(period, SHAPE(LONG, WIDE));
+    qv_tensor *product = new_tensor(QV_I32, SHAPE(LONG, NARROW));
+    RUN(qv_int8_matmul(context, codes, in(b), product));
+    expect_equal("the product",
+                 read_part(product, (LONG - PERIOD) * (int64_t)NARROW, SHAPE(PERIOD, NARROW)),
+                 times_transpose(to_matrix(period), to_matrix(b)));
+
+    const qv_layout_options layout = {sizeof layout, QV_LAYOUT_COL_TURING, false};
+    qv_tensor *tiled = new_tensor(QV_I8, SHAPE(LONG, WIDE)),
+              *back = new_tensor(QV_I8, SHAPE(LONG, WIDE));
+    RUN(qv_int8_tile(context, codes, &layout, tiled));
+    RUN(qv_int8_untile(context, tiled, &layout, back));
+    expect_long("the untiled codes", back, to_matrix(period));
+    array *column = zeros(QV_I8, SHAPE(LONG, 1));
+    RUN(qv_extract_columns(context, tiled, in(filled(QV_I32, SHAPE(1), WIDE - 1)), &layout,
+                           out(column)));
+    expect_equal("the last column", column,
+                 transpose(to_matrix(rows_of(transposed(period), WIDE - 1, 1))));
 }

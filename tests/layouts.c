@@ -1,4 +1,5 @@
 /* The tiled layouts of cuBLASLt, against their published formulas. */
+#include "fixtures/draw.h"
 #include "fixtures/int8_layer.h"
 
 #define EACH_LAYOUT(options)                                                                       \
@@ -119,6 +120,19 @@ TEST(columns_of_any_dtype_are_extracted_from_plain_matrices) {
                 options.transpose = count % 2;
                 check_extraction(a, tiled_by_formula(a, &options), &options, count);
             }
+}
+
+PROPERTY(layouts, "int8_tile int8_untile extract_columns") {
+    const int64_t rows = draw_size(target.small ? 40 : 140);
+    const int64_t columns = draw_size(target.small ? 70 : 140), count = draw_size(70);
+    describe_case("%d x %d, %d extracted", (int)rows, (int)columns, (int)count);
+    check_layouts(rows, columns);
+    const qv_dtype dtype = (qv_dtype)random_below(QV_I32 + 1);
+    array *a = dtype <= QV_BF16 ? draw_values("plain", dtype, SHAPE(rows, columns), VALUES_ANY)
+                                : draw_integers("plain", dtype, SHAPE(rows, columns));
+    qv_layout_options options = qv_layout_defaults();
+    options.transpose = draw_choice("transpose", 2);
+    check_extraction(a, tiled_by_formula(a, &options), &options, count);
 }
 
 TEST_ON(ON_REQUEST, a_huge_matrix_makes_the_round_trip) {

@@ -38,18 +38,13 @@ static void check_struct(const qv_struct_info *type) {
     CHECK(end <= type->size && type->size - end < 8);
 }
 
-static bool has_sample(const char *name) {
-    for (size_t i = 0; sampled_op(i); i++)
-        if (!strcmp(sampled_op(i), name)) return true;
-    return false;
-}
-
 TEST_ON(ON_ONE_TARGET, the_op_table_describes_every_field_and_every_op_is_tested) {
     for (size_t i = 0; qv_op(i); i++)
         CASE("%s", qv_op(i)->name) {
             const qv_op_info *op = qv_op(i);
             CHECK(find_op(op->name) == op && op->argument_count <= QV_MAX_OP_ARGUMENTS);
-            CHECK(has_sample(op->name) || strstr(op->name, "blockwise") ||
+            EXPECT(has_property(op->name), "no PROPERTY lists this op");
+            CHECK(signature_of(op->name) || strstr(op->name, "blockwise") ||
                   strstr(op->name, "optimizer") || !strcmp(op->name, "tensor_copy"));
             for (size_t a = 0; a < op->argument_count; a++) {
                 const qv_argument_info *argument = &op->arguments[a];

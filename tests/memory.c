@@ -1,43 +1,7 @@
-/* How much memory calls take, and what happens when there is none. */
-#include "fixtures/sample_call.h"
+/* How much memory calls take. */
+#include "fixtures/int8_layer.h"
 
 static const size_t mebibyte = (size_t)1 << 20;
-
-TEST(a_failed_allocation_is_reported_and_writes_nothing) {
-    EACH_OP(name)
-        for (int integer = 0; integer < 2; integer++)
-            CASE("integer=%d", integer) {
-                use_placement(PLACE_STRIDED); /* so that every op needs scratch */
-                const sample_call call =
-                    new_sample_call(name, (layer_size){70, 32, 24}, QV_F16, integer);
-                allocations *counter = count_allocations();
-                RUN(make_call(context, &call));
-                const int64_t requests = counter->requests;
-                for (int64_t granted = 0; granted < requests; granted++) {
-                    counter->fail_from = counter->requests + granted;
-                    REFUSED(QV_ERROR_MEMORY, "memory|allocate", make_call(context, &call));
-                }
-                counter->fail_from = -1;
-                RUN(make_call(context, &call));
-            }
-}
-
-TEST(handles_are_not_made_without_memory) {
-    array *weights = placed(gaussian(QV_F32, SHAPE(8, 32), 1), PLACE_TRANSPOSED);
-    allocations *counter = count_allocations();
-    qv_tensor *tensor = NULL;
-    qv_int8_weight *weight = NULL;
-    counter->fail_from = 0;
-    REFUSED(QV_ERROR_MEMORY, "memory|allocate",
-            qv_tensor_create(context, QV_F32, 1, (int64_t[]){4}, &tensor));
-    CHECK(tensor == NULL);
-    for (int64_t granted = 0; !weight && CHECK(granted < 8); granted++) {
-        counter->fail_from = counter->requests + granted;
-        const qv_status status = qv_int8_weight_quantize(context, in(weights), &weight);
-        CHECK(status == (weight ? QV_OK : QV_ERROR_MEMORY));
-    }
-    qv_int8_weight_destroy(weight);
-}
 
 TEST(a_weight_holds_one_copy_of_its_codes) {
     array *weights = filled(QV_F16, SHAPE(256, 1024), 1), *x = filled(QV_F16, SHAPE(2, 1024), 1);

@@ -4,21 +4,26 @@ if not cmocka.found()
 endif
 
 harness = files(
+  'fixtures/draw.c',
   'fixtures/int8_layer.c',
   'fixtures/layer_output.c',
   'fixtures/sample_call.c',
   'fixtures/saved_file.c',
+  'fixtures/signatures.c',
   'fixtures/sizes.c',
   'harness/allocator.c',
   'harness/array.c',
   'harness/case.c',
   'harness/compare.c',
+  'harness/heap.c',
   'harness/placement.c',
+  'harness/property.c',
   'harness/runner.c',
   'optimizer/books.c',
   'optimizer/check_step.c',
   'optimizer/parameter.c',
   'optimizer/reference.c',
+  'reference/estimate.c',
   'reference/int8.c',
   'reference/layers.c',
 )
@@ -41,6 +46,7 @@ suites = files(
   'int8_outliers.c',
   'int8_primitives.c',
   'large.c',
+  'layer_properties.c',
   'layouts.c',
   'library.c',
   'memory.c',
@@ -48,8 +54,11 @@ suites = files(
   'optimizer_lists.c',
   'optimizer_methods.c',
   'optimizer_rounding.c',
+  'out_of_memory.c',
   'refusals.c',
   'repeatability.c',
+  'shared_layer.c',
+  'soak.c',
   'tensors.c',
   'training.c',
   'user_cases.c',
@@ -93,12 +102,20 @@ test('numerics', quaver_tests, timeout: 1800, verbose: true)
 
 executable('interchange_leg', 'interchange/leg.c', dependencies: quaver_dep, build_by_default: false)
 
-if cc.get_id() == 'clang' and '-fsanitize=fuzzer-no-link' in get_option('c_args')
+# Only scripts/fuzz builds these, but every build lists them, so that the linter sees them.
+fuzzers = {
+  'file': files('fuzz/file.c'),
+  'arguments': files('fixtures/signatures.c', 'fuzz/arguments.c', 'fuzz/input.c', 'fuzz/tensors.c'),
+}
+foreach name, sources : fuzzers
   executable(
-    'fuzz_file',
-    'fuzz/file.c',
-    c_args: '-D_GNU_SOURCE',
+    'fuzz_' + name,
+    sources,
+    # Only the library's coverage steers the fuzzer.
+    c_args: ['-D_GNU_SOURCE', cc.get_supported_arguments('-fno-sanitize=fuzzer-no-link')],
     link_args: '-fsanitize=fuzzer',
-    dependencies: quaver_dep,
+    dependencies: [quaver_dep, libm],
+    build_by_default: false,
   )
-endif
+endforeach
+executable('fuzz_seeds', 'fuzz/seeds.c', dependencies: quaver_dep, build_by_default: false)

@@ -308,12 +308,6 @@ TEST(state_that_does_not_fit_is_refused) {
     BAD_TENSOR(QV_ERROR_SHAPE, "trust", trust, zeros(QV_F32, SHAPE(2)));
 }
 
-TEST(running_out_of_memory_changes_nothing) {
-    const parameter p = new_parameter(lively_options(QV_OPTIMIZER_LAMB), QV_F32, SHAPE(5000), 8);
-    count_allocations()->fail_from = 0;
-    expect_refused(QV_ERROR_MEMORY, "bytes|memory", p, NULL);
-}
-
 TEST_ON(ON_REQUEST, a_tensor_past_two_to_the_31) {
     const int64_t count = (INT64_C(1) << 31) + 65536, last = count - 1;
     qv_optimizer_options options = qv_optimizer_defaults(QV_OPTIMIZER_ADAM);

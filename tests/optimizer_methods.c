@@ -1,4 +1,5 @@
 /* Each method and option for one tensor, step by step against float64. */
+#include "fixtures/draw.h"
 #include "optimizer/reference.h"
 
 /* Runs the block with `o` as the method's options, then checks steps with both kinds of state. */
@@ -228,5 +229,98 @@ TEST(adamw_decays_before_it_steps) {
         fill(p.grad, 1);
         run_step(&p, 1, NULL);
         expect_elements("param", p.param, to_matrix(filled(QV_F32, SHAPE(1), 0.85)), 1e-6, 0);
+    }
+}
+
+TEST(each_option_of_lamb_acts) {
+    EACH_STATE_WIDTH(bits) CASE("%d-bit", bits) {
+        qv_optimizer_options *options[4];
+        parameter list[COUNT(options)];
+        for (size_t i = 0; i < COUNT(list); i++) {
+            options[i] = lively_options(QV_OPTIMIZER_LAMB);
+            list[i] =
+                i ? copy_parameter(list) : new_parameter(options[0], QV_F32, SHAPE(8192), bits);
+            list[i].options = options[i];
+            list[i].grad = list[0].grad;
+        }
+        options[1]->bias_correction = QV_BIAS_CORRECTION_NONE;
+        options[2]->decoupled_decay = false;
+        options[3]->max_trust_ratio = 0.1;
+        check_steps(list, COUNT(list), NULL, 5);
+        for (size_t i = 1; i < COUNT(list); i++)
+            EXPECT(relative_error(list[i].param, to_matrix(list[0].param)) > 1e-4,
+                   "option %zu changes nothing", i);
+    }
+}
+
+static void draw_method_options(qv_optimizer_options *o) {
+    const qv_optimizer_method method = o->method;
+    if (method == QV_OPTIMIZER_ADAM || method == QV_OPTIMIZER_LAMB)
+        o->bias_correction = (qv_bias_correction)random_below(3);
+    if (method == QV_OPTIMIZER_LAMB || method == QV_OPTIMIZER_LARS) {
+        o->max_weight_norm = one_in(2) ? 0 : 4 * random_uniform();
+        o->max_trust_ratio = one_in(2) ? 0 : random_uniform();
+    }
+    if (method == QV_OPTIMIZER_SGD && o->beta1 != 0) {
+        o->nesterov = one_in(3);
+        o->dampening = o->nesterov || one_in(2) ? 0 : random_uniform();
+    }
+    if (method == QV_OPTIMIZER_ADAGRAD) {
+        o->lr_decay = one_in(2) ? 0 : random_uniform();
+        o->initial_accumulator = one_in(2) ? 0 : random_uniform();
+    }
+    if (method == QV_OPTIMIZER_ADEMAMIX) {
+        o->alpha_warmup = random_below(5);
+        o->beta3_warmup = o->beta1 != 0 ? random_below(5) : 0;
+    }
+}
+
+static const qv_optimizer_options *draw_options(void) {
+    qv_optimizer_options *o =
+        lively_options((qv_optimizer_method)random_below(QV_OPTIMIZER_ADEMAMIX + 1));
+    o->lr = 0.1 * random_uniform();
+    if (one_in(4)) o->lr_tensor = in(filled(QV_F32, SHAPE(1), 0.03));
+    if (o->beta1 != 0) o->beta1 = one_in(6) ? 0 : 0.5 + 0.49 * random_uniform();
+    if (o->beta2 != 0 && one_in(2)) o->beta2 = 0.5 + 0.499 * random_uniform();
+    if (one_in(2)) o->weight_decay = 0;
+    if (o->method != QV_OPTIMIZER_LARS) o->decoupled_decay = one_in(2);
+    o->maximize = one_in(4);
+    o->skip_zeros = one_in(4);
+    o->stochastic_rounding = one_in(4);
+    if (one_in(4)) o->clip_percentile = (int32_t)random_below(100);
+    o->block_size = QV_MIN_BLOCK_SIZE << random_below(8);
+    draw_method_options(o);
+    describe_case("%s, block %d", method_name(o->method), (int)o->block_size);
+    return o;
+}
+
+/* A norm's squares are f32, and so underflow where the reference's don't. */
+static void drop_tiny_values(array *a) {
+    for (int64_t i = 0; i < a->count; i++)
+        if (fabs(get(a, i)) < 0x1p-50) set(a, i, 0);
+}
+
+PROPERTY(steps, "optimizer_step") {
+    parameter list[3];
+    const size_t count = 1 + (size_t)random_below(COUNT(list));
+    for (size_t i = 0; i < count; i++) {
+        const qv_optimizer_options *options = i && one_in(2) ? list[0].options : draw_options();
+        const qv_dtype dtype = draw_float_type();
+        const shape sizes = draw_shape(0, target.small ? 600 : 5000);
+        list[i] = new_parameter(options, dtype, sizes, draw_choice("8-bit", 3) ? 8 : 32);
+    }
+    step_controls controls = {.max_grad_norm = draw_choice("clipped", 2) * 3.0};
+    if (draw_choice("loss scale", 2)) controls.loss_scale = filled(QV_F32, SHAPE(1), 48);
+    if (one_in(2)) controls.grad_norm = zeros(QV_F32, SHAPE(1));
+    for (int step = 0; step < 3; step++) {
+        for (size_t i = 0; i < count; i++) {
+            const array *param = list[i].param;
+            const int range = VALUES_WIDE | VALUES_NAN | VALUES_INFINITE;
+            list[i].grad =
+                one_in(8) ? NULL : draw_values("grad", param->dtype, param->shape, range);
+            const bool has_norms = controls.grad_norm || list[i].trust || list[i].norm_history;
+            if (list[i].grad && has_norms) drop_tiny_values(list[i].grad);
+        }
+        check_step(list, count, &controls);
     }
 }

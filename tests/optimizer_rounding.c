@@ -99,6 +99,7 @@ TEST(a_slow_negative_moment_does_not_decay) {
 TEST(a_regression_tracks_32_bit_state) {
     enum { COUNT_OF_VALUES = 1024, STEPS = 500 };
     qv_optimizer_options *options = undecayed(QV_OPTIMIZER_ADAM, 0);
+    options->weight_decay = 0.01;
     parameter pair[2];
     make_pair(pair, options, COUNT_OF_VALUES);
     pair[WIDE].grad = copy_of(pair[NARROW].grad);

@@ -1,5 +1,5 @@
 /* Tensor handles, views and copies. */
-#include "harness/harness.h"
+#include "fixtures/draw.h"
 
 #define SIZES(...) ((const int64_t[]){__VA_ARGS__})
 
@@ -241,4 +241,15 @@ TEST(a_broadcast_input_works) {
     RUN(qv_dense(context, keep_tensor(broadcast), in(weight), NULL, NULL, out(y), NULL));
     RUN(qv_dense(context, in(rows), in(weight), NULL, NULL, out(wanted), NULL));
     expect_same("y", y, wanted);
+}
+
+PROPERTY(copies_round_to_the_nearest, "tensor_copy") {
+    const qv_dtype dtype = (qv_dtype)random_below(QV_I32 + 1);
+    const shape sizes = draw_shape(0, target.small ? 2000 : 20000);
+    array *source = dtype <= QV_BF16 ? draw_values("source", dtype, sizes, VALUES_ANY)
+                                     : draw_integers("source", dtype, sizes);
+    array *copy = zeros(dtype <= QV_BF16 ? draw_float_type() : dtype, sizes);
+    if (one_in(4)) on_device(one_in(2) ? source : copy, QV_DEVICE_CPU);
+    RUN(qv_tensor_copy(context, in(source), out(copy)));
+    expect_elements("the copy", copy, to_matrix(source), 0, 0);
 }

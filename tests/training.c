@@ -1,11 +1,11 @@
 /* Embedding lookup and cross-entropy loss, with their gradients. */
+#include "fixtures/draw.h"
 #include "fixtures/layer_output.h"
 #include "fixtures/sizes.h"
 
 static void check_embedding(array *table, array *indices) {
     const int64_t width = table->columns;
-    shape sizes = indices->shape;
-    sizes.sizes[sizes.rank++] = width;
+    const shape sizes = with_last(indices->shape, width);
     array *y = zeros(table->dtype, sizes), *grad_y = gaussian(table->dtype, sizes, 1);
     array *grad_table = zeros_like(table);
     const matrix rows = new_matrix(indices->count, width), sums = new_matrix(table->rows, width);
@@ -45,6 +45,12 @@ TEST(an_index_outside_the_table_gives_nan_and_no_gradient) {
             }
 }
 
+PROPERTY(embedding, "embedding embedding_backward") {
+    const drawn_layer size = draw_layer();
+    array *table = draw_values("table", draw_float_type(), SHAPE(size.n, size.k), VALUES_ANY);
+    check_embedding(table, draw_indices("indices", size.rows, size.n));
+}
+
 /* Gives one row's loss, and writes its gradient times `factor`. */
 static double row_loss(const double *logits, int64_t classes, int64_t answer, double factor,
                        double *gradient) {
@@ -79,9 +85,7 @@ static void check_cross_entropy(array *logits, array *targets, qv_cross_entropy_
 }
 
 static array *random_targets(const array *logits) {
-    shape leading = logits->shape;
-    leading.rank--;
-    return integers(QV_I32, leading, 0, logits->columns - 1);
+    return integers(QV_I32, without_last(logits->shape), 0, logits->columns - 1);
 }
 
 TEST(cross_entropy_follows_its_formula) {
@@ -128,4 +132,14 @@ TEST(cross_entropy_takes_any_strides_alignment_and_rank) {
                 check_cross_entropy(batch, random_targets(batch), qv_cross_entropy_defaults());
                 check_cross_entropy(single, random_targets(single), qv_cross_entropy_defaults());
             }
+}
+
+PROPERTY(cross_entropy, "cross_entropy") {
+    const shape sizes = draw_shape(1, target.small ? 2000 : 20000);
+    array *logits = draw_values("logits", draw_float_type(), sizes, VALUES_WIDE | VALUES_NAN);
+    array *targets = draw_indices("targets", without_last(sizes), logits->columns);
+    qv_cross_entropy_options options = qv_cross_entropy_defaults();
+    options.ignore_index = draw_choice("1 + ignore_index", 4) - 1;
+    options.grad_scale = (float)(1 << draw_choice("doublings of grad_scale", 12));
+    check_cross_entropy(logits, targets, options);
 }

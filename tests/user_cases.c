@@ -40,7 +40,7 @@ TEST(an_inner_size_that_is_no_multiple_of_4_is_exact) {
 }
 
 TEST(an_mlp_with_an_unaligned_hidden_size_matches_the_unfused_one) {
-    const int64_t length = affordable(5000, 128, 666) ? 500 : 2;
+    const int64_t length = target.small ? 2 : 500;
     const array *distinct = gaussian(QV_F32, SHAPE(13, 128), 1);
     array *x = repeated(distinct, SHAPE(10, length, 128)), *y = zeros_like(x);
     array *weight1 = gaussian(QV_F32, SHAPE(666, 128), 0.1),
@@ -83,6 +83,9 @@ TEST(pairs_of_large_codes_do_not_saturate) {
     for (int64_t i = 0; i < b->count; i++) set(b, i, i & 4 ? -127 : 127);
     RUN(qv_int8_matmul(context, in(a), in(b), out(product)));
     expect_equal("mixed signs", product, to_matrix(filled(QV_I32, SCALAR, 1032256)));
+    for (int64_t i = 0; i < a->count; i++) set(a, i, -get(a, i));
+    RUN(qv_int8_matmul(context, in(a), in(b), out(product)));
+    expect_equal("opposite signs", product, to_matrix(filled(QV_I32, SCALAR, -1032256)));
 }
 
 TEST(a_zero_row_gives_exact_zeros_or_the_bias) {
@@ -171,6 +174,11 @@ TEST(swapped_axes_give_the_result_of_a_packed_copy) {
     qv_tensor *swapped = NULL;
     MUST(qv_tensor_view(in(x), 0, 3, packed->shape.sizes, (int64_t[]){64, 128, 1}, &swapped));
     array *y = zeros(QV_F16, SHAPE(2, 5, 32));
-    RUN(qv_int8_linear(context, keep_tensor(swapped), weight, NULL, NULL, out(y), NULL));
-    expect_same("y", y, forward(packed, weight, NULL, QV_INT8_AUTO));
+    keep_tensor(swapped);
+    qv_int8_options options = qv_int8_defaults();
+    EACH_PUBLIC_MODE(mode) {
+        options.mode = mode;
+        RUN(qv_int8_linear(context, swapped, weight, NULL, &options, out(y), NULL));
+        expect_same("y", y, forward(packed, weight, NULL, mode));
+    }
 }

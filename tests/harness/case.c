@@ -18,7 +18,7 @@ static struct {
 
 static int depth;
 static cleanup *cleanups;
-static char label[512];
+static char label[512], description[512];
 static int failures, lines, case_lines;
 static uint64_t random_state;
 
@@ -26,11 +26,15 @@ static void mix_into_seed(const char *text) {
     for (; *text; text++) random_state = (random_state ^ (uint8_t)*text) * 0x100000001b3u;
 }
 
-uint64_t random_bits(void) { /* SplitMix64 */
-    uint64_t bits = random_state += 0x9e3779b97f4a7c15u;
+uint64_t next_random(uint64_t *state) { /* SplitMix64 */
+    uint64_t bits = *state += 0x9e3779b97f4a7c15u;
     bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9u;
     bits = (bits ^ (bits >> 27)) * 0x94d049bb133111ebu;
     return bits ^ (bits >> 31);
+}
+
+uint64_t random_bits(void) {
+    return next_random(&random_state);
 }
 
 int64_t random_below(int64_t limit) {
@@ -130,9 +134,20 @@ bool begin_case(const char *format, ...) {
     return true;
 }
 
+void describe_case(const char *format, ...) {
+    char text[160];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    const size_t used = strlen(description);
+    (void)snprintf(description + used, sizeof description - used, "%s %s", used ? ";" : ":", text);
+}
+
 bool end_case(void) {
     clean_up_to(outer[--depth].cleanups);
     label[outer[depth].label_length] = '\0';
+    if (!depth) description[0] = '\0';
     case_lines = 0;
     return false;
 }
@@ -145,7 +160,7 @@ bool record_failure(const char *format, ...) {
     va_start(arguments, format);
     (void)vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
-    report("FAIL", "[%s] %s", label, text);
+    report("FAIL", "[%s] %s", case_label(), text);
     lines++;
     case_lines++;
     return false;
@@ -167,11 +182,13 @@ void end_test(void) {
     forget_outputs();
     clean_up_to(NULL);
     depth = failures = lines = case_lines = 0;
-    label[0] = '\0';
+    label[0] = description[0] = '\0';
 }
 
 const char *case_label(void) {
-    return label;
+    static char whole[sizeof label + sizeof description];
+    (void)snprintf(whole, sizeof whole, "%s%s", label, description);
+    return whole;
 }
 
 int failure_count(void) {

@@ -11,6 +11,9 @@
  */
 #define CASE(...) for (bool in_case = begin_case(__VA_ARGS__); in_case; in_case = end_case())
 
+/* Adds to what a failure shows of the outermost case, without changing its random numbers. */
+__attribute__((format(printf, 1, 2))) void describe_case(const char *format, ...);
+
 /* Fails the test, which goes on, unless the condition holds. Gives the condition. */
 #define EXPECT(condition, ...) ((condition) ? true : record_failure(__VA_ARGS__))
 #define CHECK(condition) EXPECT(condition, "line %d: %s", __LINE__, #condition)
@@ -30,6 +33,7 @@ qv_int8_weight *keep_weight(qv_int8_weight *weight);
 void use_context(const qv_context_options *options);
 void use_threads(int32_t threads);
 
+uint64_t next_random(uint64_t *state); /* of a stream apart from the case's */
 uint64_t random_bits(void);
 int64_t random_below(int64_t limit);
 double random_uniform(void); /* in (0, 1) */

@@ -141,12 +141,19 @@ bool expect_within(const char *what, const array *result, matrix wanted, double 
 
 bool expect_elements(const char *what, const array *result, matrix wanted, double relative,
                      double absolute) {
+    const matrix slack = new_matrix(wanted.rows, wanted.columns);
+    for (int64_t i = 0; i < wanted.rows * wanted.columns; i++)
+        slack.at[i] = relative * fabs(wanted.at[i]) + absolute;
+    return expect_inside(what, result, wanted, slack);
+}
+
+bool expect_inside(const char *what, const array *result, matrix wanted, matrix slack) {
     const matrix low = new_matrix(wanted.rows, wanted.columns);
     const matrix high = new_matrix(wanted.rows, wanted.columns);
     for (int64_t i = 0; i < wanted.rows * wanted.columns; i++) {
-        const double slack = isfinite(wanted.at[i]) ? relative * fabs(wanted.at[i]) + absolute : 0;
-        low.at[i] = round_to(result->dtype, wanted.at[i] - slack);
-        high.at[i] = round_to(result->dtype, wanted.at[i] + slack);
+        const double reach = isfinite(wanted.at[i]) ? slack.at[i] : 0;
+        low.at[i] = round_to(result->dtype, wanted.at[i] - reach);
+        high.at[i] = round_to(result->dtype, wanted.at[i] + reach);
     }
     mismatches found = {0};
     scan(result, wanted, low.at, high.at, &found);

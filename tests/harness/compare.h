@@ -28,6 +28,9 @@ bool expect_within(const char *what, const array *result, matrix wanted, double 
 /* Each element is the rounding of a value within relative * |wanted| + absolute of its own. */
 bool expect_elements(const char *what, const array *result, matrix wanted, double relative,
                      double absolute);
+
+/* The same, with a slack of its own for each. */
+bool expect_inside(const char *what, const array *result, matrix wanted, matrix slack);
 bool expect_equal(const char *what, const array *result, matrix wanted);
 
 /* The same bits; two NULLs pass. */

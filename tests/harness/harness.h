@@ -19,7 +19,9 @@
 #include "array.h"
 #include "case.h"
 #include "compare.h"
+#include "heap.h"
 #include "placement.h"
+#include "property.h"
 #include "runner.h"
 
 #endif

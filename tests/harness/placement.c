@@ -9,6 +9,7 @@ enum { MARGIN = 256, FILLER = 0xff, POISON = 0x7b, MAX_OUTPUTS = 4096 };
 
 typedef struct storage {
     placement how;
+    uint64_t seed; /* of a drawn placement */
     qv_device_kind kind;
     int64_t strides[6];
     size_t first; /* where the element at index 0 lies, in bytes */
@@ -21,12 +22,14 @@ typedef struct storage {
 } storage;
 
 static placement current = PLACE_PACKED;
+static uint64_t placement_stream;
+static bool shifting;
 static array *outputs[MAX_OUTPUTS];
 static size_t output_count;
 
 const char *placement_name(placement how) {
     static const char *const names[] = {"packed",  "offset",     "unaligned", "padded", "ragged",
-                                        "strided", "transposed", "reversed",  "mixed"};
+                                        "strided", "transposed", "reversed",  "mixed",  "drawn"};
     return names[how];
 }
 
@@ -39,6 +42,12 @@ void use_placement(placement how) {
     *previous = current;
     defer(restore_placement, previous);
     current = how;
+}
+
+void use_drawn_placements(uint64_t seed, bool shifted) {
+    use_placement(PLACE_DRAWN);
+    placement_stream = seed;
+    shifting = shifted;
 }
 
 static void release_storage(void *object) {
@@ -55,6 +64,7 @@ static void release_storage(void *object) {
 storage *new_storage(void) {
     storage *s = allocate_zeroed(1, sizeof *s);
     s->how = current == PLACE_MIXED ? (placement)random_below(PLACE_MIXED) : current;
+    s->seed = next_random(&placement_stream);
     s->kind = target.options.device.kind;
     return defer(release_storage, s);
 }
@@ -89,6 +99,35 @@ static void lay_out(const array *a, storage *s) {
     if (s->how == PLACE_REVERSED && span) s->first += span - item;
 }
 
+static void draw_layout(const array *a, storage *s) {
+    int32_t order[COUNT(s->strides)] = {0};
+    const int32_t rank = a->shape.rank;
+    const size_t item = qv_dtype_size(a->dtype);
+    const bool packed = next_random(&s->seed) % 4 == 0, shuffled = next_random(&s->seed) % 2;
+    for (int32_t step = 0; step < rank; step++) {
+        const uint64_t other =
+            packed || !shuffled ? (uint64_t)step : next_random(&s->seed) % (uint64_t)(step + 1);
+        order[step] = order[other];
+        order[other] = rank - 1 - step;
+    }
+    int64_t stride = 1, last = 0, backwards = 0;
+    for (int32_t step = 0; step < rank; step++) {
+        const uint64_t bits = packed ? 0 : next_random(&s->seed);
+        const int64_t size = a->shape.sizes[order[step]];
+        if (bits % 3 == 1) stride += 1 + (int64_t)(bits >> 8 & (step ? 15 : 1));
+        const bool reversed = bits >> 62 == 3;
+        s->strides[order[step]] = reversed ? -stride : stride;
+        last += stride * (size - 1);
+        backwards += reversed ? stride * (size - 1) : 0;
+        stride *= size;
+    }
+    const uint64_t bits = shifting ? next_random(&s->seed) : 0;
+    s->first = MARGIN + (size_t)(bits % 16) * (bits >> 62 == 3 ? 1 : item);
+    s->bytes = s->first + (a->count ? (size_t)(last + 1) * item : 0);
+    s->bytes += 2 * MARGIN - s->bytes % MARGIN;
+    if (a->count) s->first += (size_t)backwards * item;
+}
+
 static void allocate_image(storage *s) {
 #ifndef __EMSCRIPTEN__
     if (s->kind == QV_DEVICE_CPU) {
@@ -110,7 +149,7 @@ static void allocate_image(storage *s) {
 
 static void make_tensor(array *a) {
     storage *s = a->storage;
-    lay_out(a, s);
+    (s->how == PLACE_DRAWN ? draw_layout : lay_out)(a, s);
     allocate_image(s);
     qv_tensor_info memory = {.size = sizeof memory, .data = s->image, .device = {s->kind, 0}};
     if (s->kind != QV_DEVICE_CPU) {
@@ -156,10 +195,12 @@ qv_tensor *in(array *a) {
     if (!a) return NULL;
     storage *s = a->storage;
     if (s->tensor && a->uploaded) return s->tensor;
+    spare_requests(true);
     if (!s->tensor) make_tensor(a);
     memset(s->image, FILLER, s->bytes);
     move_elements(a, TO_IMAGE);
     if (s->backing) MUST(qv_tensor_write(plain_context, s->image, s->bytes, s->backing));
+    spare_requests(false);
     a->uploaded = true;
     return s->tensor;
 }
@@ -189,6 +230,7 @@ array *fetch(array *a) {
            (long long)a->columns);
     if (!s->backing) move_elements(a, TO_IMAGE);
     a->uploaded = true;
+    note_values(a);
     return a;
 }
 
@@ -222,6 +264,7 @@ void forget_outputs(void) {
 }
 
 bool finish_run(qv_status status, const char *call) {
+    note_call(call);
     if (status == QV_OK) status = qv_context_synchronize(context);
     const bool ok = EXPECT(status == QV_OK, "%.*s: %s: %s", (int)strcspn(call, "("), call,
                            qv_status_name(status), qv_last_error());

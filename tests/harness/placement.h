@@ -16,7 +16,8 @@ typedef enum placement {
     PLACE_TRANSPOSED, /* the first axis is the fastest */
     PLACE_REVERSED,   /* negative strides */
     PLACE_MIXED,      /* each tensor takes one of the above at random */
-    PLACEMENT_COUNT
+    PLACEMENT_COUNT,
+    PLACE_DRAWN = PLACEMENT_COUNT /* see use_drawn_placements */
 } placement;
 
 #define EACH_PLACEMENT(how) for (placement how = PLACE_PACKED; how < PLACEMENT_COUNT; how++)
@@ -25,6 +26,10 @@ const char *placement_name(placement how);
 
 /* Arrays made from now until the innermost case ends are placed so. */
 void use_placement(placement how);
+
+/* The same, but each array gets its own order of axes, gaps and signs, and if `shifted` its own
+ * misalignment. They follow from the seed, and leave the case's random numbers alone. */
+void use_drawn_placements(uint64_t seed, bool shifted);
 
 /* Before an array's first use as a tensor: places it alone so, or on another device. Gives it. */
 array *placed(array *a, placement how);

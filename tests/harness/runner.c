@@ -24,17 +24,18 @@ typedef struct test_entry {
 
 static const char usage[] =
     "usage: quaver_tests [options]\n"
-    "  --target NAME[,NAME]  CPU tiers, cpu (all tiers), cuda, cuda_sm75; default: all\n"
+    "  --target NAME[,NAME]  CPU tiers, cpu (all tiers), fastest (tier), cuda, cuda_sm75\n"
     "  --suite NAME[,NAME]   only these suites; a name may be a glob\n"
     "  --filter GLOB         only tests whose name, or suite.name, matches\n"
     "  --small               only small shapes, for emulators and sanitizers\n"
-    "  --large               also tensors past 2^31 elements (needs about 16 GiB)\n"
+    "  --large               also tensors past 2^31 elements, and the long soak\n"
+    "  --seed N, --draws N   a property's first seed, and how many it takes\n"
     "  --require NAME[,NAME] fail rather than skip where such a target can't run\n"
     "  --verbose             print each test's time, and the errors measured\n"
     "  --list                print each test as suite.name\n";
 
 static struct {
-    const char *targets, *suites, *filter, *required;
+    const char *targets, *suites, *filter, *required, *seed, *draws;
     bool small, large, verbose, list;
 } flags;
 
@@ -61,7 +62,7 @@ void register_test(const char *file, const char *name, void (*body)(void), test_
 
 void report(const char *verdict, const char *format, ...) {
     if (!strcmp(verdict, "NOTE") && !flags.verbose) return;
-    char text[1536];
+    char text[2048];
     va_list arguments;
     va_start(arguments, format);
     (void)vsnprintf(text, sizeof text, format, arguments);
@@ -179,17 +180,27 @@ static void run_target(const test_target *candidate, bool runnable) {
     qv_context_destroy(plain_context);
 }
 
+static test_target new_target(const char *name, bool cuda, double budget) {
+    const uint64_t usual_draws = flags.small ? 6 : 30;
+    return (test_target){.name = name,
+                         .options = qv_context_defaults(),
+                         .cuda = cuda,
+                         .small = flags.small,
+                         .budget = budget,
+                         .first_seed = flags.seed ? strtoull(flags.seed, NULL, 10) : 1,
+                         .draws = flags.draws ? strtoull(flags.draws, NULL, 10) : usual_draws};
+}
+
 static test_target cpu_target(const char *tier) {
     const bool slow = strstr(tier, "scalar") || strstr(tier, "emul");
-    test_target cpu = {tier, qv_context_defaults(), false, flags.small, slow ? 1.2e7 : 1e8};
-    if (flags.small) cpu.budget = 1.5e6;
+    test_target cpu = new_target(tier, false, flags.small ? 1.5e6 : slow ? 1.2e7 : 1e8);
     cpu.options.device.kind = QV_DEVICE_CPU;
     cpu.options.cpu_tier = tier;
     return cpu;
 }
 
 static test_target cuda_target(const char *name, int32_t arch) {
-    test_target gpu = {name, qv_context_defaults(), true, flags.small, flags.small ? 3e7 : 1e11};
+    test_target gpu = new_target(name, true, flags.small ? 3e7 : 1e11);
     gpu.options.device.kind = QV_DEVICE_CUDA;
     gpu.options.cuda_arch = arch;
     return gpu;
@@ -198,15 +209,22 @@ static test_target cuda_target(const char *name, int32_t arch) {
 static void run_targets(void) {
     test_target targets[MAX_TARGETS];
     bool runnable[MAX_TARGETS];
-    int32_t count = 0;
-    for (const char *tier; (tier = qv_cpu_tier(count, &runnable[count])); count++)
+    int32_t count = 0, fastest = 0;
+    for (const char *tier; (tier = qv_cpu_tier(count, &runnable[count])); count++) {
         targets[count] = cpu_target(tier);
+        if (runnable[count]) fastest = count;
+    }
     runnable[count] = runnable[count + 1] = true;
     targets[count++] = cuda_target("cuda", 0);
     targets[count++] = cuda_target("cuda_sm75", 75);
     for (int32_t i = 0; i < count; i++)
-        if (!flags.targets || names_target(flags.targets, &targets[i]))
+        if (!flags.targets || names_target(flags.targets, &targets[i]) ||
+            (i == fastest && listed(flags.targets, "fastest")))
             run_target(&targets[i], runnable[i]);
+}
+
+static bool is_count(const char *text) {
+    return !text || (*text && strlen(text) < 19 && !text[strspn(text, "0123456789")]);
 }
 
 static bool parse_flags(int count, char **words) {
@@ -216,6 +234,7 @@ static bool parse_flags(int count, char **words) {
         bool *given;
     } known[] = {{"--target", &flags.targets, NULL},  {"--suite", &flags.suites, NULL},
                  {"--filter", &flags.filter, NULL},   {"--require", &flags.required, NULL},
+                 {"--seed", &flags.seed, NULL},       {"--draws", &flags.draws, NULL},
                  {"--small", NULL, &flags.small},     {"--large", NULL, &flags.large},
                  {"--verbose", NULL, &flags.verbose}, {"--list", NULL, &flags.list}};
     for (int i = 1; i < count; i++) {
@@ -225,7 +244,7 @@ static bool parse_flags(int count, char **words) {
         if (known[flag].value) *known[flag].value = words[++i];
         if (known[flag].given) *known[flag].given = true;
     }
-    return true;
+    return is_count(flags.seed) && is_count(flags.draws);
 }
 
 int main(int count, char **words) {

@@ -27,8 +27,9 @@ typedef struct test_target {
     const char *name;
     qv_context_options options; /* make a context like the target's from these */
     bool cuda;
-    bool small;    /* --small: under an emulator or a sanitizer */
-    double budget; /* the multiply-adds that one case may cost */
+    bool small;                 /* --small: under an emulator or a sanitizer */
+    double budget;              /* the multiply-adds that one case may cost */
+    uint64_t first_seed, draws; /* of each property */
 } test_target;
 
 extern test_target target;

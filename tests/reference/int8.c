@@ -56,29 +56,37 @@ matrix dequantized(const array *codes, const array *scales) {
     return values;
 }
 
-matrix int8_forward(const array *x, const array *codes, const array *scales,
-                    const qv_int8_options *options) {
+matrix int8_input(const array *x, const qv_int8_options *options) {
     const quantized q = quantize_rows(x, options->threshold);
     const matrix seen = dequantized(q.codes, q.scales);
     for (int64_t r = 0; r < x->rows; r++)
         for (int64_t c = 0; c < x->columns && !isnan(get(q.scales, r)); c++)
             if (options->mode == QV_INT8_WEIGHT_ONLY || get(q.outliers, c) != 0)
                 seen.at[r * x->columns + c] = get(x, r * x->columns + c);
-    return times_transpose(seen, dequantized(codes, scales));
+    return seen;
 }
 
-matrix int8_input_gradient(const array *grad_z, const array *codes, const array *scales,
-                           const qv_int8_options *options) {
+matrix int8_forward(const array *x, const array *codes, const array *scales,
+                    const qv_int8_options *options) {
+    return times_transpose(int8_input(x, options), dequantized(codes, scales));
+}
+
+matrix scaled_gradient(const array *grad_z, const array *scales, const qv_int8_options *options) {
     if (options->backward == QV_INT8_BACKWARD_FLOAT)
-        return times_transpose(to_matrix(grad_z), transpose(dequantized(codes, scales)));
+        return transpose(dequantized(transposed(grad_z), scales));
     array *scaled = zeros(QV_F32, grad_z->shape);
     for (int64_t i = 0; i < scaled->count; i++)
         set(scaled, i, (float)get(grad_z, i) * ((float)get(scales, i % scaled->columns) / 127.0f));
     const quantized q = quantize_rows(scaled, 0);
-    return times_transpose(dequantized(q.codes, q.scales), transpose(to_matrix(codes)));
+    return dequantized(q.codes, q.scales);
 }
 
-static matrix columns_through_int8(const array *x) {
+matrix int8_input_gradient(const array *grad_z, const array *codes, const array *scales,
+                           const qv_int8_options *options) {
+    return times_transpose(scaled_gradient(grad_z, scales, options), transpose(to_matrix(codes)));
+}
+
+matrix columns_through_int8(const array *x) {
     const quantized q = quantize_columns(x, 0);
     return dequantized(transposed(q.codes), q.scales);
 }

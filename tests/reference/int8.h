@@ -15,6 +15,12 @@ quantized quantize_columns(const array *x, float threshold);
 
 matrix dequantized(const array *codes, const array *scales);
 
+/* The operands as the products take them: x, grad_z times scale / 127, and a transpose that was
+ * quantized by column. */
+matrix int8_input(const array *x, const qv_int8_options *options);
+matrix scaled_gradient(const array *grad_z, const array *scales, const qv_int8_options *options);
+matrix columns_through_int8(const array *x);
+
 /* x W^T, for QV_INT8_LLM_INT8 or QV_INT8_WEIGHT_ONLY. */
 matrix int8_forward(const array *x, const array *codes, const array *scales,
                     const qv_int8_options *options);

@@ -1,0 +1,29 @@
+# The stages of scripts/test that give the C library its hardest inputs.
+# shellcheck source=fuzz.sh
+source scripts/lib/fuzz.sh
+
+test_fuzz() {
+    provide_libfuzzer || skip "Clang or its libFuzzer is missing"
+    fuzz 10 "${fuzz_targets[@]}"
+}
+
+# In GiB: what the system has free, or what a cgroup leaves if that is less.
+available_memory() {
+    local bytes limit
+    bytes=$(($(awk '/^MemAvailable:/ { print $2 }' /proc/meminfo) * 1024))
+    limit=$(cat /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes 2>/dev/null) || true
+    [[ ! $limit =~ ^[0-9]+$ ]] || ((limit > bytes)) || bytes=$limit
+    echo $((bytes >> 30))
+}
+
+run_on_fastest_tier() {
+    build test "$cuda_option"
+    build/test/tests/quaver_tests --target fastest --large "$@"
+}
+
+test_large() {
+    (($(available_memory) >= 10)) || skip "tensors past 2^31 elements need 10 GiB of free memory"
+    run_on_fastest_tier --filter '*huge_*_works,*past_two*'
+}
+
+test_soak() { run_on_fastest_tier --suite soak; }

@@ -1,0 +1,309 @@
+/* A libFuzzer target: calls an op of the op table, or a maker of handles, with drawn arguments. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "../fixtures/signatures.h"
+#include "quaver/op_table.h"
+#include "tensors.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+
+enum { MAX_ALLOCATION = 1 << 22, MAX_ENTRIES = 3 };
+
+/* For the ops that the suite has no sample of. b counts blocks of values, and c blocks of those. */
+static const char *const more_signatures[][2] = {
+    {"tensor_copy", "source:Fmk destination:Fmk"},
+    {"blockwise_quantize", "x:Fk options codes:Bk scales:Sb ?nested_scales:Sc ?nested_offset:S"},
+    {"blockwise_dequantize", "codes:Bk scales:Sb ?nested_scales:Sc ?nested_offset:S options x:Fk"},
+    {"optimizer_step", "entries options"},
+};
+
+static qv_context *context;
+
+/* What the arguments of one call share. m is any number of leading sizes. */
+static struct {
+    qv_dtype dtype;
+    int32_t leading_rank;
+    int64_t m[3], k, n, block_size;
+    size_t absent; /* a bit for each optional argument */
+} shared;
+
+static void *allocate_scratch(void *user, size_t bytes, qv_device device, void *stream) {
+    (void)user, (void)device, (void)stream;
+    void *memory = NULL;
+    return bytes > MAX_ALLOCATION || posix_memalign(&memory, 256, bytes) ? NULL : memory;
+}
+
+static void release_scratch(void *user, void *memory, qv_device device, void *stream) {
+    (void)user, (void)device, (void)stream;
+    free(memory);
+}
+
+static void run_in_turn(void *user, int32_t workers, void (*work)(void *job, int32_t worker),
+                        void *job) {
+    (void)user;
+    while (workers--) work(job, workers);
+}
+
+static void destroy_context(void *object) {
+    qv_context_destroy(object);
+}
+
+static void draw_context(void) {
+    qv_context_options options = qv_context_defaults();
+    options.device.kind = QV_DEVICE_CPU;
+    options.cpu_tier = qv_cpu_tier((int32_t)draw(4) - 1, NULL);
+    options.threads = 1 + (int32_t)draw(4);
+    options.allocator = (qv_allocator){allocate_scratch, release_scratch, NULL};
+    options.parallel_for.run = run_in_turn;
+    require(qv_context_create(&options, &context) == QV_OK, "there is no context");
+    defer(destroy_context, context);
+}
+
+static void draw_shared(void) {
+    shared.dtype = (qv_dtype)draw(3);
+    shared.leading_rank = (int32_t)(1 + draw_rarely(4)) % 4;
+    for (size_t i = 0; i < COUNT(shared.m); i++) shared.m[i] = draw_size();
+    shared.k = draw_size();
+    shared.n = draw_size();
+    shared.block_size = qv_blockwise_defaults().block_size;
+    shared.absent = draw(256);
+    shared.absent |= draw(256) << 8;
+}
+
+static int64_t blocks_of(int64_t count) {
+    return count > 0 && shared.block_size > 0 ? (count - 1) / shared.block_size + 1 : 0;
+}
+
+static outline outline_of(const char *code) {
+    const qv_dtype dtypes[] = {shared.dtype, QV_F32, QV_I8, QV_U8, QV_I32, QV_I8};
+    outline form = {.dtype = dtypes[strcspn("FSCBIW", (char[]){code[0], '\0'})]};
+    for (const char *letter = code + 1; *letter; letter++) {
+        for (int32_t i = 0; *letter == 'm' && i < shared.leading_rank; i++)
+            form.shape[form.rank++] = shared.m[i];
+        if (*letter == 'k') form.shape[form.rank++] = shared.k;
+        if (*letter == 'n') form.shape[form.rank++] = shared.n;
+        if (*letter == 'b') form.shape[form.rank++] = blocks_of(shared.k);
+        if (*letter == 'c') form.shape[form.rank++] = blocks_of(blocks_of(shared.k));
+    }
+    return form;
+}
+
+static void draw_field(const qv_field_info *field, void *at) {
+    if (field->kind == QV_FIELD_INPUT || field->kind == QV_FIELD_OUTPUT) {
+        const bool book = !strcmp(field->name, "custom_book");
+        *(qv_tensor **)at = draw_tensor((outline){QV_F32, book, {QV_CODE_BOOK_SIZE}, true});
+        return;
+    }
+    const bool changed = draw_rarely(2);
+    const bool real = field->kind == QV_FIELD_F32 || field->kind == QV_FIELD_F64;
+    const double number = real ? draw_number() : 0;
+    const int64_t integer = real ? 0 : draw_integer();
+    if (!changed) return;
+    if (field->kind == QV_FIELD_BOOL) *(bool *)at = !*(bool *)at;
+    if (field->kind == QV_FIELD_I32 || field->kind == QV_FIELD_ENUM)
+        *(int32_t *)at = (int32_t)integer;
+    if (field->kind == QV_FIELD_I64 || field->kind == QV_FIELD_U64) *(int64_t *)at = integer;
+    if (field->kind == QV_FIELD_F32) *(float *)at = (float)number;
+    if (field->kind == QV_FIELD_F64) *(double *)at = number;
+}
+
+static size_t draw_struct_size(size_t usual) {
+    const bool changed = draw_rarely(2);
+    const size_t size = draw(usual + 9);
+    return changed ? size : usual;
+}
+
+/* A copy as a caller with another version of the struct has it: no longer than its size says. */
+static void *resized(const void *value, size_t size) {
+    const size_t own = *(const size_t *)value, room = size > sizeof size ? size : sizeof size;
+    size_t *copy = memcpy(allocate(room), value, room < own ? room : own);
+    *copy = size;
+    return copy;
+}
+
+/* Notes the tensors that the struct holds within its size. */
+static void use_fields(const qv_struct_info *type, const void *value) {
+    for (size_t i = 0; value && i < type->field_count; i++) {
+        const qv_field_info *field = &type->fields[i];
+        if ((field->kind != QV_FIELD_INPUT && field->kind != QV_FIELD_OUTPUT) ||
+            field->offset + sizeof(void *) > *(const size_t *)value)
+            continue;
+        bool written = field->kind == QV_FIELD_OUTPUT;
+        if (!strcmp(field->name, "overflow"))
+            written = *(const size_t *)value > offsetof(qv_step_options, detect_overflow) &&
+                      ((const qv_step_options *)value)->detect_overflow;
+        will_use(*(qv_tensor *const *)((const char *)value + field->offset), written);
+    }
+}
+
+static void *draw_options(const qv_struct_info *type) {
+    char *options = allocate(type->size);
+    /* An optimizer's defaults follow from its method, and others pick their first field here. */
+    const size_t first = draw(8);
+    if (type->fields[0].kind == QV_FIELD_ENUM) options[type->fields[0].offset] = (char)first;
+    type->fill_defaults(options);
+    for (size_t i = 0; i < type->field_count; i++) {
+        const qv_field_info *field = &type->fields[i];
+        int *at = (int *)(void *)(options + field->offset);
+        if (!strcmp(field->name, "activation")) *at = (int)(first + 1) % 7;
+        draw_field(field, at);
+        if (!strcmp(field->name, "block_size")) memcpy(&shared.block_size, at, sizeof(int64_t));
+    }
+    void *given = resized(options, draw_struct_size(type->size));
+    return draw_rarely(8) == 1 ? NULL : given;
+}
+
+static void destroy_weight(void *weight) {
+    qv_int8_weight_destroy(weight);
+}
+
+static qv_int8_weight *draw_weight(outline form) {
+    const bool quantized = draw_rarely(2);
+    if (quantized) form.dtype = shared.dtype;
+    qv_tensor *matrix = draw_tensor(form);
+    qv_tensor *scales = draw_tensor((outline){QV_F32, 1, {form.shape[0]}, false});
+    qv_int8_weight *weight = NULL;
+    const qv_status status = quantized ? qv_int8_weight_quantize(context, matrix, &weight)
+                                       : qv_int8_weight_borrow(matrix, scales, &weight);
+    require((status == QV_OK) == (weight != NULL), "a weight came with an error, or none without");
+    if (weight && !quantized) {
+        will_use(matrix, false);
+        will_use(scales, false);
+    }
+    return defer(destroy_weight, weight);
+}
+
+static outline outline_like(const qv_tensor *tensor) {
+    qv_tensor_info info = {.size = sizeof info};
+    if (qv_tensor_describe(tensor, &info) != QV_OK) return (outline){.absent = true};
+    outline form = {.dtype = info.dtype, .rank = info.rank};
+    for (int32_t axis = 0; axis < info.rank; axis++) form.shape[axis] = info.shape[axis];
+    return form;
+}
+
+/* The state that the library makes for the entry shows what the drawn one should look like. */
+static qv_optimizer_entry draw_entry(const qv_struct_info *type, const void *earlier_options) {
+    qv_optimizer_entry entry = {.size = sizeof entry, .seed = draw(256)};
+    entry.options = draw_options(type->fields[0].type);
+    if (draw(2) && earlier_options) entry.options = earlier_options;
+    entry.param = draw_tensor(outline_of("Fmk"));
+    entry.grad = draw_tensor(outline_like(entry.param));
+    qv_optimizer_state_options state = {sizeof state, draw(2) ? 32 : 8, 0, draw(2)};
+    qv_optimizer_entry model = entry;
+    (void)qv_optimizer_state_create(context, &state, &model);
+    for (size_t i = 0; i < type->field_count; i++) {
+        const size_t offset = type->fields[i].offset;
+        if (type->fields[i].kind == QV_FIELD_OUTPUT &&
+            offset != offsetof(qv_optimizer_entry, param))
+            *(qv_tensor **)((char *)&entry + offset) =
+                draw_tensor(outline_like(*(qv_tensor **)((char *)&model + offset)));
+    }
+    qv_optimizer_state_destroy(&model);
+    return entry;
+}
+
+static qv_list *draw_list(const qv_struct_info *type) {
+    qv_list *list = allocate(sizeof *list);
+    const size_t count = (1 + draw(MAX_ENTRIES + 1)) % (MAX_ENTRIES + 1);
+    const size_t size = draw_struct_size(type->size);
+    /* The library has to refuse a size that no struct can have, before it steps by it. */
+    const size_t stride = size && size % sizeof size == 0 ? size : type->size;
+    char *items = allocate(count * stride);
+    const void *options = NULL;
+    for (size_t i = 0; i < count; i++) {
+        const qv_optimizer_entry entry = draw_entry(type, options);
+        options = entry.options;
+        memcpy(items + i * stride, resized(&entry, stride), stride);
+        memcpy(items + i * stride, &size, sizeof size);
+        if (!entry.grad || size != stride) continue;
+        use_fields(type, items + i * stride);
+        use_fields(type->fields[0].type, options);
+    }
+    *list = (qv_list){items, count};
+    return draw_rarely(8) == 1 && count == 0 ? NULL : list;
+}
+
+static const char *find_signature(const char *op) {
+    for (size_t i = 0; i < COUNT(more_signatures); i++)
+        if (!strcmp(more_signatures[i][0], op)) return more_signatures[i][1];
+    require(signature_of(op) != NULL, "an op has no signature");
+    return signature_of(op);
+}
+
+static void call_op(const qv_op_info *op) {
+    void **arguments = (void **)allocate(op->argument_count * sizeof *arguments);
+    /* The options come first, as a block size sets the shapes. */
+    for (size_t i = 0; i < op->argument_count; i++) {
+        if (op->arguments[i].kind != QV_ARGUMENT_OPTIONS) continue;
+        arguments[i] = draw_options(op->arguments[i].type);
+        use_fields(op->arguments[i].type, arguments[i]);
+    }
+    const char *signature = find_signature(op->name);
+    for (size_t i = 0; i < op->argument_count; i++) {
+        const qv_argument_kind kind = op->arguments[i].kind;
+        const signature_word word = next_word(&signature);
+        if (kind == QV_ARGUMENT_LIST) arguments[i] = draw_list(op->arguments[i].type);
+        if (kind == QV_ARGUMENT_LIST || kind == QV_ARGUMENT_OPTIONS) continue;
+        outline form = outline_of(word.code);
+        form.absent = word.optional && (shared.absent >> i & 1) != !strncmp(word.name, "nested", 6);
+        arguments[i] =
+            kind == QV_ARGUMENT_INT8_WEIGHT ? (void *)draw_weight(form) : draw_tensor(form);
+        will_use(arguments[i], kind == QV_ARGUMENT_OUTPUT);
+    }
+    before_call();
+    expect_outcome(op->call(draw_rarely(64) == 1 ? NULL : context, arguments));
+}
+
+/* Reads the tensor and writes it back, if it is small. */
+static void read_and_write(qv_tensor *tensor) {
+    const outline form = outline_like(tensor);
+    size_t bytes = qv_dtype_size(form.dtype);
+    for (int32_t axis = 0; axis < form.rank; axis++) bytes *= (size_t)form.shape[axis];
+    if (bytes > MAX_ALLOCATION / 64) return;
+    bytes += draw_rarely(2);
+    void *buffer = allocate(bytes);
+    before_call();
+    expect_outcome(qv_tensor_read(context, tensor, buffer, bytes));
+    before_call();
+    expect_outcome(qv_tensor_write(context, buffer, bytes, tensor));
+}
+
+static void make_handles(void) {
+    const outline form = outline_of("Fmk");
+    const qv_tensor *base = draw_tensor(outline_of("Fnk"));
+    int64_t strides[COUNT(form.shape)], tiled[2];
+    for (int32_t axis = 0; axis < form.rank; axis++) strides[axis] = draw_integer();
+    const int64_t offset = draw_integer();
+    const qv_device device = {(qv_device_kind)draw_rarely(5), (int32_t)draw_rarely(2)};
+    const qv_dtype dtype = (qv_dtype)draw(QV_I32 + 2);
+    const qv_layout_options layout = {sizeof layout, (qv_layout)draw(5), draw(2)};
+    qv_tensor *view = NULL, *made = NULL;
+    before_call();
+    expect_outcome(
+        qv_tensor_view(base, offset, form.rank, form.shape, draw(2) ? strides : NULL, &view));
+    before_call();
+    expect_outcome(qv_tensor_create_on(context, device, dtype, form.rank, form.shape, &made));
+    before_call();
+    expect_outcome(qv_int8_tiled_shape(shared.n, shared.k, &layout, tiled));
+    read_and_write(view);
+    read_and_write(made);
+    qv_tensor_destroy(view);
+    qv_tensor_destroy(made);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    size_t op_count = 0;
+    while (qv_op(op_count)) op_count++;
+    begin_input(data, size);
+    forget_tensors();
+    const qv_op_info *op = qv_op(draw(op_count + 1));
+    draw_context();
+    draw_shared();
+    if (op)
+        call_op(op);
+    else
+        make_handles();
+    end_input();
+    return 0;
+}

@@ -1,0 +1,112 @@
+/* Writes the fuzzers' first inputs into FOLDER/file and FOLDER/arguments. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "quaver/op_table.h"
+#include "quaver/quaver.h"
+
+enum { PATH_BYTES = 4096 };
+
+static qv_context *context;
+
+static void must(qv_status status) {
+    if (status == QV_OK) return;
+    (void)fprintf(stderr, "fuzz_seeds: %s\n", qv_last_error());
+    exit(1);
+}
+
+static qv_tensor *new_tensor(qv_dtype dtype, int32_t rank, const int64_t *shape) {
+    qv_tensor *tensor;
+    must(qv_tensor_create(context, dtype, rank, shape, &tensor));
+    return tensor;
+}
+
+static void add_zeros(qv_writer *writer, const char *name, qv_dtype dtype, int32_t rank,
+                      const int64_t *shape) {
+    qv_tensor *tensor = new_tensor(dtype, rank, shape);
+    must(qv_writer_add(writer, name, tensor));
+    qv_tensor_destroy(tensor);
+}
+
+static void add_layer(qv_writer *writer, int variant) {
+    qv_tensor *matrix = new_tensor(QV_F32, 2, (int64_t[]){2, 3});
+    qv_tensor *bias = new_tensor((qv_dtype)(variant % 3), 1, (int64_t[]){2});
+    const qv_int8_options options = qv_int8_defaults();
+    qv_int8_weight *weight;
+    must(qv_int8_weight_quantize(context, matrix, &weight));
+    must(qv_writer_add_int8_layer(writer, variant % 2 ? "fc" : "", weight, bias, &options));
+    must(qv_writer_set_metadata(writer, "note", "\"caf\xc3\xa9\"\n\\ \xf0\x9f\x8e\xb5"));
+    qv_int8_weight_destroy(weight);
+    qv_tensor_destroy(matrix);
+    qv_tensor_destroy(bias);
+}
+
+/* As older bitsandbytes saved one. */
+static void add_tiled_layer(qv_writer *writer, int variant) {
+    const uint8_t layout = (uint8_t)(variant % (QV_LAYOUT_COL_AMPERE + 1));
+    const int64_t rows = layout == QV_LAYOUT_COL_AMPERE ? 32 : 8;
+    qv_tensor *format = new_tensor(QV_U8, 0, NULL);
+    must(qv_tensor_write(context, &layout, sizeof layout, format));
+    must(qv_writer_add(writer, "fc.weight_format", format));
+    add_zeros(writer, "fc.weight", QV_I8, 2, (int64_t[]){rows, 32});
+    add_zeros(writer, "fc.SCB", QV_F32, 1, &rows);
+    qv_tensor_destroy(format);
+}
+
+static void add_parameter(qv_writer *writer, int variant) {
+    qv_optimizer_options options = qv_optimizer_defaults((qv_optimizer_method)variant);
+    if (options.method == QV_OPTIMIZER_SGD) options.clip_percentile = 5;
+    qv_optimizer_state_options state = qv_optimizer_state_defaults();
+    state.min_8bit_size = variant % 3 ? 0 : state.min_8bit_size;
+    qv_optimizer_entry entry = {.size = sizeof entry, .options = &options, .seed = 7};
+    entry.param = new_tensor((qv_dtype)(variant % 3), 1, (int64_t[]){5});
+    const qv_step_options step = qv_step_defaults();
+    must(qv_optimizer_state_create(context, &state, &entry));
+    must(qv_writer_add(writer, "p", entry.param));
+    must(qv_writer_add_optimizer_state(writer, "p", &entry));
+    must(qv_writer_add_step_options(writer, &step));
+    qv_optimizer_state_destroy(&entry);
+    qv_tensor_destroy(entry.param);
+}
+
+static void write_files(const char *folder) {
+    void (*const contents[])(qv_writer *, int) = {add_layer, add_tiled_layer, add_parameter};
+    for (size_t kind = 0; kind < sizeof contents / sizeof *contents; kind++)
+        for (int variant = 0; variant <= QV_OPTIMIZER_ADEMAMIX; variant++) {
+            char path[PATH_BYTES];
+            (void)snprintf(path, sizeof path, "%s/file/seed-%zu-%d", folder, kind, variant);
+            qv_writer *writer;
+            must(qv_writer_create(&writer));
+            contents[kind](writer, variant);
+            must(qv_writer_save(context, writer, path));
+            qv_writer_destroy(writer);
+        }
+}
+
+/* The first byte picks the op, and zeros after it make a valid call. */
+static void write_calls(const char *folder) {
+    for (size_t index = 0; qv_op(index); index++) {
+        char path[PATH_BYTES];
+        (void)snprintf(path, sizeof path, "%s/arguments/seed-%s", folder, qv_op(index)->name);
+        const uint8_t call[256] = {(uint8_t)index};
+        FILE *file = fopen(path, "wb");
+        if (!file || fwrite(call, sizeof call, 1, file) != 1 || fclose(file) != 0) {
+            perror(path);
+            exit(1);
+        }
+    }
+}
+
+int main(int count, char **words) {
+    if (count != 2) {
+        (void)fputs("usage: fuzz_seeds FOLDER\n", stderr);
+        return 2;
+    }
+    qv_context_options options = qv_context_defaults();
+    options.device.kind = QV_DEVICE_CPU;
+    must(qv_context_create(&options, &context));
+    write_files(words[1]);
+    write_calls(words[1]);
+    qv_context_destroy(context);
+    return 0;
+}
