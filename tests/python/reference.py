@@ -2,6 +2,7 @@
 
 import contextlib
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 
@@ -34,6 +35,10 @@ def error(actual, expected):
 def weight_of(layer):
     codes, scales = layer.quantized_weight()
     return codes.cpu().double() * scales.cpu().double()[:, None] / 127
+
+
+def gaussian(*shape):
+    return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32)
 
 
 def with_outliers(*shape, columns=(3, 17)):

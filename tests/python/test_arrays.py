@@ -1,23 +1,15 @@
-"""The package without torch: handles, DLPack, contexts and the optimizer over arrays."""
+"""The package without torch: handles, contexts and the optimizer over arrays."""
 
-import gc
 import subprocess
 import sys
-import weakref
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 
 import quaver
 from quaver import errors
-from reference import error
-
-
-def gaussian(*shape):
-    return np.random.default_rng(sum(shape)).standard_normal(shape, np.float32)
+from reference import error, gaussian
 
 
 def test_import_leaves_torch_alone():
@@ -49,6 +41,8 @@ def test_info_and_contexts():
         (lambda: quaver.zeros((2**58,), device="cpu"), MemoryError, "memory"),
         (lambda: quaver.zeros((1,), "float64"), TypeError, "float64"),
         (lambda: quaver.asarray(np.zeros(2)), errors.DTypeError, "float64"),
+        (lambda: quaver.Tensor(gaussian(2)), errors.DTypeError, "asarray"),
+        (lambda: quaver.Int8Weight(gaussian(2, 2)), errors.DTypeError, "quantize"),
         (lambda: quaver.asarray([1.0]), errors.DTypeError, "list"),
         (lambda: quaver.dense(gaussian(2, 3), gaussian(4, 5)), errors.ShapeError, "weight"),
         (lambda: quaver.dense(np.zeros((), "f"), gaussian(4, 5)), errors.ShapeError, "x"),
@@ -70,65 +64,6 @@ def test_bad_block_size(block_size):
         quaver.blockwise_quantize(gaussian(1), block_size=block_size)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float16", "int8", "uint8", "int32"])
-def test_views_share_memory_both_ways(dtype):
-    array = np.arange(24).astype(dtype).reshape(4, 6)
-    tensor = quaver.asarray(array[::-2, 1::2])
-    assert (tensor.shape, tensor.strides, tensor.dtype) == ((2, 3), (-12, 2), dtype)
-    for view in tensor.numpy(), np.asarray(tensor), np.from_dlpack(tensor):
-        assert np.shares_memory(view, array)
-        np.testing.assert_array_equal(view, array[::-2, 1::2])
-    assert not np.shares_memory(np.array(tensor), array)
-
-
-def test_memory_lives_as_long_as_its_last_user():
-    array = gaussian(8)
-    alive = weakref.ref(array)
-    tensor = quaver.asarray(array)
-    users = [tensor.numpy(), np.from_dlpack(tensor), tensor.__dlpack__(), tensor]
-    del array, tensor
-    while users:
-        assert alive() is not None
-        users.pop()
-    gc.collect(0)
-    assert alive() is None
-
-
-def test_read_only_memory_is_never_written():
-    array = gaussian(4)
-    array.flags.writeable = False
-    tensor = quaver.asarray(array)
-    assert not tensor.numpy().flags.writeable
-    with pytest.raises(errors.ArgumentError, match="read-only"):
-        tensor.copy_from(gaussian(4))
-    with pytest.raises(BufferError):
-        tensor.__dlpack__()
-
-
-def test_legacy_producer():
-    class Legacy:
-        def __dlpack__(self, stream=None):
-            return gaussian(5).__dlpack__()
-
-        def __dlpack_device__(self):
-            return 1, 0
-
-    np.testing.assert_array_equal(quaver.asarray(Legacy()).numpy(), gaussian(5))
-
-
-def test_bfloat16_in_numpy():
-    bfloat16 = pytest.importorskip("ml_dtypes").bfloat16
-    array = gaussian(3, 4).astype(bfloat16)
-    assert quaver.asarray(array).dtype == "bfloat16"
-    np.testing.assert_array_equal(quaver.activate(array, "relu").numpy(), np.maximum(array, 0))
-
-
-def test_exchange_with_torch(device, dtype):
-    source = torch.randn(5, 7, device=device).to(dtype)
-    assert torch.from_dlpack(quaver.asarray(source)).data_ptr() == source.data_ptr()
-    assert torch.equal(torch.from_dlpack(quaver.activate(source.T, "relu")), source.T.relu())
-
-
 def test_int8_weight(device):
     matrix, x = gaussian(24, 40), gaussian(3, 40)
     weight = quaver.Int8Weight.quantize(quaver.asarray(matrix).to(device))
@@ -143,18 +78,6 @@ def test_int8_weight(device):
         assert error(y.numpy(), x @ exact.T) < 1e-5
 
 
-def test_threads_may_share_a_context():
-    context, x, weight = quaver.Context("cpu"), gaussian(33, 200), gaussian(70, 200)
-
-    def product(_):
-        with context:
-            return quaver.dense(x, weight).numpy()
-
-    with ThreadPoolExecutor(4) as pool:
-        for result in pool.map(product, range(16)):
-            np.testing.assert_array_equal(result, product(0))
-
-
 @pytest.mark.parametrize(("book", "crc"), [("signed", 0x1B137AEB), ("unsigned", 0xE871278F)])
 def test_code_books(book, crc):
     assert zlib.crc32(quaver.code_book(book).tobytes()) == crc
@@ -165,7 +88,7 @@ def test_optimizer_follows_adamw(device):
     optimizer = quaver.Optimizer([param], lr=0.1, weight_decay=0.5)
     optimizer.step([param.to()])
     np.testing.assert_allclose(param.numpy(), 0.85, rtol=1e-6)
-    assert optimizer.state[0]["first"].dtype == "uint8"
+    assert optimizer.state[0]["first"].dtype == "uint8" and optimizer.options["beta2"] == 0.999
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,7 @@ def test_an_optimizer_resumes_bit_for_bit(tmp_path, device, method):
     resumed = file.load_optimizer(loaded)
     for each in grads[3:]:
         optimizer.step(each, max_grad_norm=2.0)
-        resumed.step(each, **file.step_options)
+        resumed.step(each, **file.load_step_options())
     for name, param in params.items():
         assert torch.equal(torch.from_dlpack(loaded[name]), param)
     with pytest.raises(CheckpointError, match="order"):

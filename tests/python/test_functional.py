@@ -28,7 +28,7 @@ def test_every_op_is_exported():
     for name in quaver._native.ops.keys() - methods_of_handles - {"optimizer_step"}:
         assert f'"{name}"' in sources
     for name in (name for name in dir(Ops) if not name.startswith("_")):
-        assert getattr(quaver, name).__doc__ and getattr(ops, name).__doc__
+        assert name in quaver.__all__ and name in ops.__all__
 
 
 @pytest.fixture(params=["exchange table", "data_ptr"])
@@ -59,6 +59,7 @@ def test_views_parameters_and_subclasses_are_read(reading, device, dtype):
         (lambda: torch.ones(2, dtype=torch.float64), errors.DTypeError, "bias is float64"),
         (lambda: torch.ones(2, device="meta"), errors.DeviceError, "bias is on meta"),
         (lambda: torch.ones(2).to_sparse(), errors.ArgumentError, "bias is sparse"),
+        (lambda: torch.full((2,), 1j).conj().imag, errors.ArgumentError, "bias is .*negated"),
         (lambda: torch.ones(3), errors.ShapeError, "bias"),
     ],
 )
@@ -104,11 +105,6 @@ def test_double_quantization(device):
     assert torch.equal(both.column_scales, x.abs().amax(0))
 
 
-def test_integer_product_is_exact(device):
-    a, b = codes(7, 10, device=device), codes(5, 10, device=device)
-    assert torch.equal(ops.int8_matmul(a, b).cpu(), a.cpu().int() @ b.cpu().int().T)
-
-
 @pytest.mark.parametrize("transpose", [False, True])
 @pytest.mark.parametrize(
     ("layout", "place"), [("col32", 1413), ("col_turing", 1685), ("col_ampere", 2405)]
@@ -127,7 +123,7 @@ def test_layouts(device, layout, place, transpose):
 @pytest.mark.parametrize("book", ["signed", "unsigned", "own"])
 def test_blockwise_takes_the_nearest_code(device, book):
     values = torch.linspace(-1, 1, 256, device=device) if book == "own" else None
-    options = {"block_size": 64, "book": book if values is None else values}
+    options = {"block_size": 64} | ({"book": book} if values is None else {"custom_book": values})
     values = ops.code_book(book, device) if values is None else values
     x = torch.rand(64, 128, device=device)[::2]
     packed = ops.blockwise_quantize(x, **options)

@@ -101,7 +101,9 @@ def test_another_methods_checkpoint_is_refused():
 def peer_checkpoint(moments, books, block_size, nested, betas=(0.9, 0.999)):
     tensors = {}
     for number, (moment, book) in enumerate(zip(moments, books, strict=True), start=1):
-        codes, scales, *_ = ops.blockwise_quantize(moment, block_size=block_size, book=book[:256])
+        codes, scales, *_ = ops.blockwise_quantize(
+            moment, block_size=block_size, custom_book=book[:256]
+        )
         tensors |= {f"state{number}": codes, f"absmax{number}": scales, f"qmap{number}": book}
     state = {"__bnb_optimizer_quant_state__": tensors} if nested else tensors
     group = {"params": [0], "lr": 0.01, "betas": betas, "eps": 1e-8, "weight_decay": 0.0}

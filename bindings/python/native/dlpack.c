@@ -45,6 +45,9 @@ static void release_versioned(void *user) {
 }
 
 static PyObject *refuse_dtype(dl_dtype dtype) {
+    if (dtype.lanes != 1) {
+        return raise_error(QV_ERROR_DTYPE, "dtype has %d lanes; Quaver takes 1", dtype.lanes);
+    }
     static const char *const kinds[] = {"int",    "uint",    "float", "handle",
                                         "bfloat", "complex", "bool"};
     return raise_error(
@@ -57,7 +60,8 @@ static PyObject *refuse_dtype(dl_dtype dtype) {
 static PyObject *tensor_import(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *capsule;
     int holds_bf16; /* NumPy can export bf16 only as 16-bit integers */
-    if (!PyArg_ParseTuple(args, "Op", &capsule, &holds_bf16)) return NULL;
+    int read_only;  /* which a legacy capsule can't say */
+    if (!PyArg_ParseTuple(args, "Opp", &capsule, &holds_bf16, &read_only)) return NULL;
     bool is_versioned = PyCapsule_IsValid(capsule, VERSIONED_NAME);
     void *managed = PyCapsule_GetPointer(capsule, is_versioned ? VERSIONED_NAME : LEGACY_NAME);
     if (!managed) return raise_error(QV_ERROR_ARGUMENT, "%R is no unused DLPack capsule", capsule);
@@ -75,7 +79,8 @@ static PyObject *tensor_import(PyObject *Py_UNUSED(module), PyObject *args) {
         return raise_error(status, "DLPack device type is %d; Quaver takes CPU, pinned and CUDA",
                            source.device_type);
     }
-    info.read_only = versioned && (versioned->flags & DL_READ_ONLY);
+    /* What was written to a producer's copy would never reach the caller's array. */
+    info.read_only = read_only || (versioned && (versioned->flags & (DL_READ_ONLY | DL_IS_COPIED)));
     qv_tensor *tensor;
     status =
         qv_tensor_borrow(&info, versioned ? release_versioned : release_legacy, managed, &tensor);
@@ -115,7 +120,8 @@ static void drop_unconsumed(PyObject *capsule) {
 static PyObject *tensor_export(PyObject *Py_UNUSED(module), PyObject *args) {
     PyObject *object;
     int versioned;
-    if (!PyArg_ParseTuple(args, "Op", &object, &versioned)) return NULL;
+    int is_copy;
+    if (!PyArg_ParseTuple(args, "Opp", &object, &versioned, &is_copy)) return NULL;
     exported *both = calloc(1, sizeof *both);
     if (!both) return PyErr_NoMemory();
     const qv_tensor *tensor = handle_of(object, TENSOR_CAPSULE);
@@ -139,10 +145,13 @@ static PyObject *tensor_export(PyObject *Py_UNUSED(module), PyObject *args) {
         .shape = info.shape,
         .strides = info.strides,
     };
+    for (int32_t axis = 0; axis < info.rank; axis++) {
+        if (info.shape[axis] == 0) description.data = NULL;
+    }
+    uint64_t flags = (info.read_only ? DL_READ_ONLY : 0) | (is_copy ? DL_IS_COPIED : 0);
     both->legacy = (dl_legacy){description, both, delete_legacy};
-    both->versioned = (dl_versioned){
-        DL_MAJOR_VERSION, 0, both, delete_versioned, info.read_only ? DL_READ_ONLY : 0,
-        description};
+    both->versioned =
+        (dl_versioned){DL_MAJOR_VERSION, 0, both, delete_versioned, flags, description};
     PyObject *capsule = versioned ? PyCapsule_New(&both->versioned, VERSIONED_NAME, drop_unconsumed)
                                   : PyCapsule_New(&both->legacy, LEGACY_NAME, drop_unconsumed);
     if (!capsule) free_exported(both);

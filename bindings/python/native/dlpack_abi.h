@@ -4,7 +4,7 @@
 
 #include "quaver/tensor.h"
 
-enum { DL_MAJOR_VERSION = 1, DL_READ_ONLY = 1 };
+enum { DL_MAJOR_VERSION = 1, DL_READ_ONLY = 1, DL_IS_COPIED = 2 };
 enum { DL_CPU = 1, DL_CUDA = 2, DL_PINNED = 3 };
 enum { DL_INT = 0, DL_UINT = 1, DL_FLOAT = 2, DL_BFLOAT = 4 };
 

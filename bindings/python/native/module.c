@@ -11,7 +11,7 @@ PyObject *raise_error(qv_status status, const char *format, ...) {
     va_end(arguments);
     PyObject *errors = message ? PyImport_ImportModule("quaver.errors") : NULL;
     PyObject *type =
-        errors ? PyObject_CallMethod(errors, "error_type", "s", qv_status_name(status)) : NULL;
+        errors ? PyObject_CallMethod(errors, "_for_status", "s", qv_status_name(status)) : NULL;
     if (type) PyErr_SetObject(type, message);
     Py_XDECREF(type);
     Py_XDECREF(errors);

@@ -35,12 +35,21 @@ bool is_plain_torch_tensor(PyObject *object) {
     return Py_TYPE(object) == torch.tensor_type || Py_TYPE(object) == torch.parameter_type;
 }
 
+/* DLPack can't say that z.conj().imag is negated. Such a view skips every other value in memory,
+ * so most tensors needn't be asked. */
+static bool may_be_negated(PyObject *tensor, const qv_tensor_info *info) {
+    if (info->rank > 0 && (!info->strides || info->strides[info->rank - 1] == 1)) return false;
+    PyObject *negated = PyObject_CallMethod(tensor, "is_neg", NULL);
+    Py_XDECREF(negated);
+    return negated != Py_False;
+}
+
 bool describe_torch_tensor(PyObject *tensor, const char *name, tensor_description *description) {
     qv_tensor_info *info = &description->info;
     if (torch.exchange && is_plain_torch_tensor(tensor)) {
         dl_tensor source;
         if (torch.exchange->describe(tensor, &source) == 0 &&
-            read_dl_tensor(&source, info) == QV_OK) {
+            read_dl_tensor(&source, info) == QV_OK && !may_be_negated(tensor, info)) {
             return true;
         }
         PyErr_Clear(); /* the slow way says better what is wrong */

@@ -4,27 +4,81 @@ The ops take NumPy arrays or anything else that speaks DLPack, without a copy, r
 inputs live, and return `Tensor`s. For PyTorch, import `quaver.torch`.
 """
 
-from quaver import _native
-from quaver import errors as errors
+from quaver import _native, errors
 from quaver._array_ops import ArrayOps as _ArrayOps
-from quaver._array_ops import code_book as code_book
-from quaver._context import Context as Context
-from quaver._context import info as info
-from quaver._file import File as File
-from quaver._file import Int8Layer as Int8Layer
-from quaver._int8_weight import Int8Weight as Int8Weight
-from quaver._names import Activation as Activation
-from quaver._names import Backward as Backward
-from quaver._names import Mode as Mode
-from quaver._optimizer import Optimizer as Optimizer
-from quaver._tensor import Tensor as Tensor
-from quaver._tensor import asarray as asarray
-from quaver._tensor import zeros as zeros
-from quaver._writer import Writer as Writer
-from quaver._writer import save as save
-from quaver._writer import serialize as serialize
-from quaver.errors import QuaverError as QuaverError
+from quaver._array_ops import code_book
+from quaver._context import Context, Info, info
+from quaver._file import File, Int8Layer, OptimizerState, StoredTensor
+from quaver._int8_weight import Int8Weight
+from quaver._names import Activation, Backward, Book, Layout, Method, Mode
+from quaver._ops.blockwise import Blockwise
+from quaver._ops.dense import MlpGradients, MlpPass
+from quaver._ops.int8_primitives import DoubleQuantized, RowQuantized
+from quaver._optimizer import Optimizer
+from quaver._tensor import Array, Tensor, asarray, zeros
+from quaver._writer import Writer, save, serialize
+from quaver.errors import QuaverError
 
+__all__ = [
+    "Activation",
+    "Array",
+    "Backward",
+    "Blockwise",
+    "Book",
+    "Context",
+    "DoubleQuantized",
+    "File",
+    "Info",
+    "Int8Layer",
+    "Int8Weight",
+    "Layout",
+    "Method",
+    "MlpGradients",
+    "MlpPass",
+    "Mode",
+    "Optimizer",
+    "OptimizerState",
+    "QuaverError",
+    "RowQuantized",
+    "StoredTensor",
+    "Tensor",
+    "Writer",
+    "activate",
+    "activate_backward",
+    "asarray",
+    "blockwise_dequantize",
+    "blockwise_quantize",
+    "code_book",
+    "cross_entropy",
+    "cross_entropy_with_grad",
+    "dense",
+    "dense_backward_input",
+    "dense_backward_weight",
+    "dense_saving",
+    "embedding",
+    "embedding_backward",
+    "errors",
+    "extract_columns",
+    "info",
+    "int8_dequantize_product",
+    "int8_dequantize_rows",
+    "int8_linear",
+    "int8_linear_backward_input",
+    "int8_linear_backward_weight",
+    "int8_linear_saving",
+    "int8_matmul",
+    "int8_mlp",
+    "int8_mlp_backward",
+    "int8_quantize_double",
+    "int8_quantize_rows",
+    "int8_tile",
+    "int8_untile",
+    "mlp",
+    "mlp_backward",
+    "save",
+    "serialize",
+    "zeros",
+]
 __version__ = _native.version
 
 _arrays = _ArrayOps()

@@ -10,16 +10,7 @@ from quaver import _native
 from quaver._context import context_for
 from quaver._names import Book, choice_index
 from quaver._ops import Ops
-from quaver._tensor import Array, Tensor, asarray, zeros
-
-
-def with_handles(argument: Any) -> Any:
-    """The argument with a Tensor in place of each foreign array, in pairs and options too."""
-    if isinstance(argument, tuple):
-        return tuple(map(with_handles, argument))
-    if isinstance(argument, dict):
-        return {name: with_handles(value) for name, value in argument.items()}
-    return asarray(argument) if hasattr(argument, "__dlpack__") else argument
+from quaver._tensor import Array, Tensor, asarray, with_handles, zeros
 
 
 class ArrayOps(Ops[Array, Tensor]):

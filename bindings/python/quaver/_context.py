@@ -8,18 +8,21 @@ from quaver._names import device_name, parse_device
 
 
 class Info(TypedDict):
+    """What a context runs on."""
+
     version: str
     device: str
     cpu_tier: str
     threads: int
-    cuda_arch: int
-    cuda: str
+    cuda_arch: int  # the capability whose kernels are used; 0 without a GPU
+    cuda: str  # the GPU in use, or why none is
 
 
 class Context:
     """The device, stream and threads that ops use inside `with context:`.
 
     Outside such a block each thread has a default context for each device, on the default stream.
+    Threads that share a context take turns.
 
     Args:
         device: "cpu", "cuda", "cuda:N", or "auto" for a GPU if one is usable.
@@ -28,6 +31,9 @@ class Context:
         cpu_tier: use no CPU tier past this one.
         cuda_arch: use no feature past this compute capability, such as 75.
     """
+
+    device: str
+    stream: int
 
     def __init__(
         self,
@@ -45,7 +51,7 @@ class Context:
         self.device = self.info()["device"]
 
     def info(self) -> Info:
-        """What this context runs on. `cuda` names its GPU, or says why it has none."""
+        """What this context runs on."""
         device, threads, cuda_arch, cpu_tier, cuda = _native.context_describe(self)
         return Info(
             version=_native.version,

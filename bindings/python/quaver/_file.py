@@ -26,10 +26,12 @@ STORED_DTYPES = {
     **{"F8_E4M3": "float8_e4m3fn", "F8_E4M3FNUZ": "float8_e4m3fnuz"},
     **{"F8_E5M2": "float8_e5m2", "F8_E5M2FNUZ": "float8_e5m2fnuz"},
 }
-OPTIMIZER_NOTE = "quaver.optimizer."
+_OPTIMIZER_NOTE = "quaver.optimizer."
 
 
 class StoredTensor(NamedTuple):
+    """What a file's header says of a tensor."""
+
     dtype: str  # as "float32", or safetensors' name where NumPy and torch have none
     shape: tuple[int, ...]
     nbytes: int
@@ -59,6 +61,9 @@ class File:
         metadata: the file's strings.
     """
 
+    tensors: dict[str, StoredTensor]
+    metadata: dict[str, str]
+
     def __init__(self, source: Path | bytes | bytearray | memoryview) -> None:
         if isinstance(source, str | os.PathLike):
             self._capsule = _native.file_open(os.fsencode(source))
@@ -72,11 +77,11 @@ class File:
 
     def view(self, name: str) -> Tensor:
         """A read-only tensor over the file's memory, which stays valid after `close`."""
-        return Tensor(_native.file_view(self._capsule, name, False))
+        return Tensor._adopt(_native.file_view(self._capsule, name, False))
 
     def view_bytes(self, name: str) -> Tensor:
         """The same as flat uint8, for any element type."""
-        return Tensor(_native.file_view(self._capsule, name, True))
+        return Tensor._adopt(_native.file_view(self._capsule, name, True))
 
     def numpy(self, name: str) -> NDArray[Any]:
         """The same as an array, also for types that Quaver doesn't compute with, such as int64."""
@@ -97,7 +102,8 @@ class File:
         context = context_for(device)
         weight, bias, options = _native.file_int8_layer(context, self._capsule, name)
         del options["backward"]  # no argument of the forward pass
-        return Int8Layer(Int8Weight(weight), Tensor(bias, context) if bias else None, options)
+        bias = Tensor._adopt(bias, context) if bias else None
+        return Int8Layer(Int8Weight._adopt(weight), bias, options)
 
     def load_optimizer_state(
         self, name: str, param: Array, offload: bool = False
@@ -108,7 +114,7 @@ class File:
         handles, options, seed = _native.file_optimizer_state(
             context, self._capsule, name, tensor, offload
         )
-        tensors = {field: Tensor(handle, context) for field, handle in handles.items()}
+        tensors = {field: Tensor._adopt(handle, context) for field, handle in handles.items()}
         return OptimizerState(tensors, options, seed)
 
     def load_optimizer(self, params: Mapping[str, Array], offload: bool = False) -> Optimizer:
@@ -123,15 +129,15 @@ class File:
     @property
     def optimized(self) -> list[str]:
         """The names of the parameters that have optimizer state."""
-        notes = filter(lambda key: key.startswith(OPTIMIZER_NOTE), self.metadata)
-        return [key.removeprefix(OPTIMIZER_NOTE) for key in notes]
+        notes = filter(lambda key: key.startswith(_OPTIMIZER_NOTE), self.metadata)
+        return [key.removeprefix(_OPTIMIZER_NOTE) for key in notes]
 
-    @property
-    def step_options(self) -> dict[str, Any]:
+    def load_step_options(self) -> dict[str, Any]:
         """The saved keyword arguments of `Optimizer.step`, such as max_grad_norm."""
         return _native.file_step_options(self._capsule)
 
     def close(self) -> None:
+        """Ends reading. Views, and layers over the file's memory, stay valid."""
         self._capsule = None
 
     def __enter__(self) -> Self:

@@ -11,9 +11,11 @@ Mode = Literal["auto", "llm_int8", "weight_only"]
 Backward = Literal["float", "int8"]
 Layout = Literal["row", "col32", "col_turing", "col_ampere"]
 Book = Literal["signed", "unsigned"]
+Method = Literal["adam", "lamb", "lars", "lion", "sgd", "rmsprop", "adagrad", "ademamix"]
 
 LAYOUTS: tuple[Layout, ...] = get_args(Layout)
-DTYPES = ("float32", "float16", "bfloat16", "int8", "uint8", "int32")
+DTYPE_SIZES = {"float32": 4, "float16": 2, "bfloat16": 2, "int8": 1, "uint8": 1, "int32": 4}
+DTYPES = tuple(DTYPE_SIZES)
 DEVICE_KINDS = ("auto", "cpu", "pinned", "cuda")
 
 
@@ -25,9 +27,14 @@ def choice_index(name: str, value: object, choices: Sequence[object]) -> int:
     return choices.index(value)
 
 
+def dtype_name(dtype: object) -> str:
+    """NumPy's spelling of a name, or of a NumPy or torch dtype."""
+    return str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+
+
 def dtype_index(dtype: object, name: str = "dtype") -> int:
     """The qv_dtype of a name, or of a NumPy or torch dtype."""
-    spelling = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    spelling = dtype_name(dtype)
     if spelling not in DTYPES:
         raise DTypeError(f"{name} is {spelling}; Quaver takes {', '.join(DTYPES)}")
     return DTYPES.index(spelling)

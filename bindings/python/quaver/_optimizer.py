@@ -1,17 +1,14 @@
 """An optimizer over arrays, and what it shares with the PyTorch ones."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any
 
 from quaver import _native
-from quaver._array_ops import with_handles
 from quaver._context import context_for
-from quaver._names import choice_index
+from quaver._names import Method, choice_index
 from quaver._ops.blockwise import block_count
-from quaver._tensor import Array, Tensor, asarray, zeros
+from quaver._tensor import Array, Tensor, asarray, with_handles, zeros
 from quaver.errors import ArgumentError, CheckpointError
-
-Method = Literal["adam", "lamb", "lars", "lion", "sgd", "rmsprop", "adagrad", "ademamix"]
 
 NORM_HISTORY_LENGTH = 100
 TRUST_METHODS = ("lamb", "lars")
@@ -78,6 +75,11 @@ class Optimizer:
             They are kept in `self.options`, which may be changed between steps.
     """
 
+    params: list[Tensor]
+    state: list[dict[str, Tensor]]  # each parameter's, by the field names of qv_optimizer_entry
+    options: dict[str, Any]
+    seed: int
+
     def __init__(
         self,
         params: Iterable[Array],
@@ -94,7 +96,7 @@ class Optimizer:
         if not self.params:
             raise ArgumentError("params is empty")
         self.seed = seed
-        self.options = {"method": method, "beta1": 0.9 if method == "sgd" else None, **options}
+        self.options = _native.with_defaults("qv_optimizer_options", {"method": method}) | options
         check_options({**self.options, "lr_tensor": None}, {})
         self.state = [
             _fresh_state(param, self.options, bits == 8 and param.size >= min_8bit_size, offload)

@@ -9,13 +9,12 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from quaver import _native
-from quaver._array_ops import with_handles
 from quaver._context import context_for
 from quaver._file import STORED_DTYPES, Int8Layer, Path
 from quaver._int8_weight import Int8Weight
-from quaver._names import DTYPES
+from quaver._names import DTYPES, dtype_name
 from quaver._optimizer import Optimizer, entry_seed
-from quaver._tensor import Array, Tensor, asarray
+from quaver._tensor import Array, Tensor, asarray, with_handles
 from quaver.errors import ArgumentError, DTypeError
 
 Contents = Mapping[str, Array | Int8Weight | Int8Layer]
@@ -41,13 +40,14 @@ class Writer:
             self.set_metadata(key, value)
 
     def set_metadata(self, key: str, value: str) -> None:
+        """Sets one of the file's strings, before `begin`."""
         if not isinstance(key, str) or not isinstance(value, str):
             raise DTypeError(f"metadata holds {key!r}: {value!r}; both must be strings")
         self._call(_native.writer_set_metadata, key, value)
 
     def declare(self, name: str, dtype: object, shape: Sequence[int]) -> None:
         """Lists a tensor whose values `supply` will give."""
-        spelling = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+        spelling = dtype_name(dtype)
         if spelling not in _STORED_NAMES and not spelling.isupper():
             raise DTypeError(f"{name} is {spelling}, which safetensors can't hold")
         sizes = tuple(map(operator.index, shape))
@@ -74,6 +74,7 @@ class Writer:
         self._reach(fields["param"].device)
 
     def add_step_options(self, options: Mapping[str, Any]) -> None:
+        """Lists the keyword arguments that an optimizer's steps get, such as max_grad_norm."""
         self._call(_native.writer_add_step_options, with_handles(dict(options)))
 
     def begin(self, path: Path | None = None) -> None:

@@ -1,5 +1,20 @@
 """An exception for each failing status. Each is also the built-in that one would expect."""
 
+__all__ = [
+    "ArgumentError",
+    "CheckpointError",
+    "CudaError",
+    "DTypeError",
+    "DeviceError",
+    "FormatError",
+    "OutOfMemoryError",
+    "QuaverError",
+    "ShapeError",
+    "SizeOverflowError",
+    "UnavailableError",
+    "UnsupportedError",
+]
+
 
 class QuaverError(RuntimeError):
     """Any call that Quaver refused or could not finish."""
@@ -62,6 +77,6 @@ _BY_STATUS: dict[str, type[QuaverError]] = {
 }
 
 
-def error_type(status_name: str) -> type[QuaverError]:
-    """The exception that stands for a status of the C API."""
+def _for_status(status_name: str) -> type[QuaverError]:
+    """The exception that the extension raises for a status of the C API."""
     return _BY_STATUS.get(status_name, QuaverError)

@@ -21,20 +21,23 @@ def block_count(size: int, block_size: int) -> int:
     return -(-size // block_size) if isinstance(block_size, int) and block_size > 0 else 0
 
 
-def _options(block_size: int, book: object) -> dict[str, object]:
-    return {"block_size": block_size, "book" if isinstance(book, str) else "custom_book": book}
-
-
 class BlockwiseOps(OpsBase[In, Out]):
     def blockwise_quantize(
-        self, x: In, *, block_size: int = 256, book: Book | In = "signed", nested: bool = False
+        self,
+        x: In,
+        *,
+        block_size: int = 256,
+        book: Book = "signed",
+        custom_book: In | None = None,
+        nested: bool = False,
     ) -> Blockwise[Out]:
         """Cuts the flattened `x` into blocks, and gives each value the uint8 code of the book
         entry nearest to x / (its block's absmax).
 
         Args:
             block_size: a power of two from 32 to 4096.
-            book: a dynamic book's name, or 256 float32 values on x's device.
+            book: which dynamic book.
+            custom_book: replaces it with 256 finite float32 values on x's device.
             nested: quantize the scales too, about their mean.
         """
         blocks = block_count(math.prod(shape_of(x)), block_size)
@@ -44,7 +47,8 @@ class BlockwiseOps(OpsBase[In, Out]):
             self._new(x, (block_count(blocks, block_size),), "float32") if nested else None,
             self._new(x, (), "float32") if nested else None,
         )
-        self._run("blockwise_quantize", x, _options(block_size, book), *result)
+        options = {"block_size": block_size, "book": book, "custom_book": custom_book}
+        self._run("blockwise_quantize", x, options, *result)
         return result
 
     def blockwise_dequantize(
@@ -55,11 +59,12 @@ class BlockwiseOps(OpsBase[In, Out]):
         nested_offset: In | None = None,
         *,
         block_size: int = 256,
-        book: Book | In = "signed",
+        book: Book = "signed",
+        custom_book: In | None = None,
         dtype: object = "float32",
     ) -> Out:
         """book[code] * scale, given the block size and book that `blockwise_quantize` had."""
         x = self._new(codes, shape_of(codes), dtype)
-        options = _options(block_size, book)
+        options = {"block_size": block_size, "book": book, "custom_book": custom_book}
         self._run("blockwise_dequantize", codes, scales, nested_scales, nested_offset, options, x)
         return x

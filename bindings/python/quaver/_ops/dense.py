@@ -1,7 +1,6 @@
 """Activations, and the float linear layer and MLP with their gradients.
 
-`heuristic` is the index of the cuBLASLt candidate to use, or -1 for Quaver's choice, and
-`allow_tf32` lets a GPU round float32 operands. z is a layer's output before its activation.
+z is a layer's output before its activation.
 """
 
 from typing import Generic, NamedTuple
@@ -10,20 +9,25 @@ from quaver._names import Activation, choice_index
 from quaver._ops.base import In, OpsBase, Out, columns_of, rows_of, width_after, width_before
 
 CHECKPOINT_LEVELS = (0, 1, 2)
+HEURISTICS = range(-1, 8)
 
 
-class MlpForward(NamedTuple, Generic[Out]):
+class MlpPass(NamedTuple, Generic[Out]):
+    """`mlp`'s output, and what it kept for `mlp_backward`."""
+
     y: Out
     saved: Out | None
     hidden: Out | None
 
 
 class MlpGradients(NamedTuple, Generic[Out]):
-    x: Out | None
-    weight1: Out | None
-    bias1: Out | None
-    weight2: Out | None
-    bias2: Out | None
+    """None stands for one that wasn't wanted, or whose input doesn't exist."""
+
+    grad_x: Out | None
+    grad_weight1: Out | None
+    grad_bias1: Out | None
+    grad_weight2: Out | None
+    grad_bias2: Out | None
 
 
 def _options(activation: Activation | None, heuristic: int, allow_tf32: bool) -> dict[str, object]:
@@ -61,7 +65,12 @@ class DenseOps(OpsBase[In, Out]):
         heuristic: int = -1,
         allow_tf32: bool = False,
     ) -> Out:
-        """activation(x @ weight.T + bias), for x [..., K] and weight [N, K] of one dtype."""
+        """activation(x @ weight.T + bias), for x [..., K] and weight [N, K] of one dtype.
+
+        Args:
+            heuristic: the index of the cuBLASLt candidate to use, or -1 for Quaver's choice.
+            allow_tf32: lets a GPU round float32 operands. The other float layers take both too.
+        """
         y = self._new_rows(x, width_after(activation, rows_of(weight)))
         self._run("dense", x, weight, bias, _options(activation, heuristic, allow_tf32), y, None)
         return y
@@ -77,7 +86,7 @@ class DenseOps(OpsBase[In, Out]):
         heuristic: int = -1,
         allow_tf32: bool = False,
     ) -> tuple[Out, Out]:
-        """`dense`, and z; or for ReLU with `mask`, one bit a value, set where z > 0."""
+        """`dense`, and its pre-activation z; or for ReLU with `mask`, a bit for each z > 0."""
         y = self._new_rows(x, width_after(activation, rows_of(weight)))
         saved = self._new_saved(x, rows_of(weight), activation, mask)
         self._run("dense", x, weight, bias, _options(activation, heuristic, allow_tf32), y, saved)
@@ -131,12 +140,12 @@ class DenseOps(OpsBase[In, Out]):
         checkpoint_lvl: int = 2,
         heuristic: int = -1,
         allow_tf32: bool = False,
-    ) -> MlpForward[Out]:
+    ) -> MlpPass[Out]:
         """activation(x @ weight1.T + bias1) @ weight2.T + bias2, and what `mlp_backward` is to
         be given: `saved` and `hidden` at checkpoint level 0, `saved` at 1, neither at 2."""
         level = choice_index("checkpoint_lvl", checkpoint_lvl, CHECKPOINT_LEVELS)
         width = rows_of(weight1)
-        result = MlpForward(
+        result = MlpPass(
             self._new_rows(x, rows_of(weight2)),
             self._new_saved(x, width, activation, mask=level == 0) if level < 2 else None,
             self._new_rows(x, width_after(activation, width)) if level == 0 else None,

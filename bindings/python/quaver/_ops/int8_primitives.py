@@ -8,12 +8,16 @@ from quaver._ops.base import In, OpsBase, Out, columns_of, rows_of, shape_of
 
 
 class RowQuantized(NamedTuple, Generic[Out]):
+    """int8 codes [..., K] and float32 scales [...]. The first two make an int8 weight."""
+
     codes: Out
     scales: Out
     outliers: Out | None  # uint8 [K], 1 for a column that holds one; None at threshold 0
 
 
 class DoubleQuantized(NamedTuple, Generic[Out]):
+    """A matrix quantized both by row and by column."""
+
     row_codes: Out
     row_scales: Out
     column_codes: Out
@@ -37,7 +41,7 @@ class Int8PrimitiveOps(OpsBase[In, Out]):
         return result
 
     def int8_quantize_double(self, x: In, *, threshold: float = 0.0) -> DoubleQuantized[Out]:
-        """The same by row and by column. By column only the outliers themselves get code 0."""
+        """`int8_quantize_rows`, and the same by column, where only the outliers get code 0."""
         codes, scales, outliers = self._new_row_quantized(x, threshold)
         column_codes = self._new(x, shape_of(x), "int8")
         column_scales = self._new(x, (columns_of(x),), "float32")
@@ -89,18 +93,18 @@ class Int8PrimitiveOps(OpsBase[In, Out]):
 
     def extract_columns(
         self,
-        matrix: In,
+        tiled: In,
         indices: In,
         *,
         layout: Layout = "row",
         rows: int | None = None,
         transpose: bool = False,
     ) -> Out:
-        """matrix[:, indices] for int32 indices, of a matrix that may be tiled. `rows` leaves out a
-        tiled one's padding. An index outside the matrix gives zeros."""
+        """The columns `indices` (int32) of a matrix in any layout. `rows` leaves out a tiled
+        one's padding. An index outside the matrix gives zeros."""
         if rows is None:
-            rows = columns_of(matrix) if transpose else rows_of(matrix)
-        extracted = self._new(matrix, (rows, rows_of(indices)))
+            rows = columns_of(tiled) if transpose else rows_of(tiled)
+        extracted = self._new(tiled, (rows, rows_of(indices)))
         options = {"layout": layout, "transpose": transpose}
-        self._run("extract_columns", matrix, indices, options, extracted)
+        self._run("extract_columns", tiled, indices, options, extracted)
         return extracted

@@ -25,7 +25,7 @@ class TrainingOps(OpsBase[In, Out]):
     def cross_entropy_with_grad(
         self, logits: In, targets: In, *, ignore_index: int = -100, grad_scale: float = 1.0
     ) -> tuple[Out, Out]:
-        """That loss, and `grad_scale` times its gradient, in one pass."""
+        """`cross_entropy`, and `grad_scale` times its gradient, in one pass."""
         loss = self._new(logits, (), "float32")
         grad_logits = self._new(logits, shape_of(logits))
         options = {"ignore_index": ignore_index, "grad_scale": grad_scale}

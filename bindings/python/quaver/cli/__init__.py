@@ -11,10 +11,13 @@ from collections.abc import Sequence
 
 import quaver
 
+__all__ = ["main"]
+
 _INTERRUPTED = 128 + signal.SIGINT
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command, by default that of sys.argv, and returns its exit status."""
     options = _parser().parse_args(arguments)
     try:
         with warnings.catch_warnings():

@@ -10,10 +10,24 @@ from torch import Tensor
 
 import quaver.torch as qt
 from quaver._names import Activation, choice_index
-from quaver._ops.dense import CHECKPOINT_LEVELS
+from quaver._ops.dense import CHECKPOINT_LEVELS, HEURISTICS
 from quaver.errors import ArgumentError
 from quaver.torch import _autograd
 from quaver.torch import functional as ops
+
+__all__ = [
+    "FusedDense",
+    "FusedDenseSqreluDense",
+    "FusedMLP",
+    "bias_act_linear_dgrad_bgrad",
+    "fused_dense_func",
+    "fused_dense_sqrelu_dense_function",
+    "fused_mlp_func",
+    "linear_act_forward",
+    "linear_bias_backward",
+    "linear_bias_forward",
+    "linear_bias_wgrad",
+]
 
 _Device = torch.device | str | None
 
@@ -25,7 +39,7 @@ def _refuse_process_group(process_group: object) -> None:
 
 def _heuristic(heuristic: int | str) -> int:
     """The peer's "auto" and its unfused -1 both become Quaver's own choice."""
-    choices = ("auto", *range(-1, 8))
+    choices = ("auto", *HEURISTICS)
     return max(choice_index("heuristic", heuristic, choices) - 2, -1)
 
 
@@ -34,6 +48,8 @@ def _gelu_or_relu(is_gelu: bool) -> Activation:
 
 
 class FusedDense(qt.FusedDense):
+    """`quaver.torch.FusedDense` without an activation, with the peer's order of arguments."""
+
     def __init__(
         self,
         in_features: int,
@@ -52,6 +68,8 @@ class FusedDense(qt.FusedDense):
 
 
 class FusedMLP(qt.FusedMLP):
+    """`quaver.torch.FusedMLP`, with the peer's order of arguments."""
+
     def __init__(
         self,
         in_features: int,
@@ -81,11 +99,14 @@ class FusedMLP(qt.FusedMLP):
         )
 
     def forward(self, x: Tensor, process_group: object = None) -> Any:
+        """The MLP's output, or with `return_residual` that and x."""
         _refuse_process_group(process_group)
         return super().forward(x)
 
 
 class FusedDenseSqreluDense(FusedMLP):
+    """The MLP with squared ReLU."""
+
     def __init__(
         self,
         in_features: int,

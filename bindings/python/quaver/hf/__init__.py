@@ -1,29 +1,17 @@
 """Quaver under transformers and PEFT. docs/hugging-face.md is the manual."""
 
-import functools
-import importlib.util
+import importlib
 
 from quaver.hf import _hooks
 
 _hooks.check(_hooks.LOADING)  # before the imports that would fail less clearly
 
-from quaver.hf import _quantizer, _saving  # noqa: E402
+from quaver.hf import _guard, _quantizer  # noqa: E402
 from quaver.hf._config import QuaverConfig  # noqa: E402
 
-__all__ = ["TESTED_VERSIONS", "QuaverConfig", "install", "uninstall"]
-
-TESTED_VERSIONS = _hooks.TESTED_VERSIONS
+__all__ = ["QuaverConfig", "install", "uninstall"]
 
 _replaced = _hooks.Replacements()
-
-
-@functools.cache
-def guard() -> None:
-    """Teaches save_pretrained and PEFT about `Int8Linear`. Other models are left as they were."""
-    if importlib.util.find_spec("peft"):
-        _hooks.check(_hooks.PEFT)
-        importlib.import_module("quaver.hf._peft").guard()
-    _saving.guard()
 
 
 def install() -> None:
@@ -33,7 +21,7 @@ def install() -> None:
     something that it needs. A second call does nothing.
     """
     _hooks.check(_hooks.TRAINER)
-    guard()
+    _guard.guard()
     if not _replaced:
         _quantizer.install(_replaced)
         importlib.import_module("quaver.hf._trainer").install(_replaced)

@@ -9,7 +9,7 @@ from typing import Any
 
 from quaver.errors import UnsupportedError
 
-TESTED_VERSIONS = {"transformers": ("5.17", "5.27"), "peft": ("0.18", "0.22")}
+_TESTED_VERSIONS = {"transformers": ("5.17", "5.27"), "peft": ("0.18", "0.22")}
 
 # "module:attribute", then any arguments that it must take.
 LOADING = (
@@ -52,7 +52,7 @@ def moved(what: str, package: str) -> UnsupportedError:
         found = f"{package} {importlib.metadata.version(package)} is installed"
     except importlib.metadata.PackageNotFoundError:
         found = f"{package} isn't installed"
-    tested = " and ".join(TESTED_VERSIONS[package])
+    tested = " and ".join(_TESTED_VERSIONS[package])
     return UnsupportedError(
         f"Quaver needs {what}, and can't find it: {found}; {tested} were tested"
     )

@@ -1,6 +1,5 @@
 """The quantizer that from_pretrained calls, for QuaverConfig and BitsAndBytesConfig alike."""
 
-import importlib
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -17,8 +16,9 @@ from quaver.errors import CheckpointError, DeviceError, UnsupportedError
 from quaver.hf import _checkpoint, _hooks
 from quaver.hf._config import METHOD, QuaverConfig, from_peer
 from quaver.hf._float_layers import dequantize_
+from quaver.hf._guard import guard
 from quaver.hf._saving import peer_config
-from quaver.torch import Int8Linear, _convert, guard_checkpoints
+from quaver.torch import Int8Linear, _convert, _report, _survey, guard_checkpoints
 from quaver.torch import functional as ops
 from quaver.torch._int8_linear import is_conv1d
 
@@ -65,7 +65,7 @@ class QuaverQuantizer(HfQuantizer):
 
     def __init__(self, quantization_config: Any, **keywords: Any) -> None:
         super().__init__(quantization_config, **keywords)
-        importlib.import_module("quaver.hf").guard()
+        guard()
         is_peer = isinstance(quantization_config, BitsAndBytesConfig)
         self.options = from_peer(quantization_config) if is_peer else quantization_config
         self.modules_to_not_convert: list[str] = []
@@ -144,7 +144,7 @@ class QuaverQuantizer(HfQuantizer):
             raise _hooks.moved("checkpoint_files in preprocess_model", "transformers")
         files = keywords["checkpoint_files"] or ()
         contents = _checkpoint.Contents(files, model.base_model_prefix)
-        exact_backward = _convert.exact_backward_ids(model)
+        exact_backward = _survey.exact_backward_ids(model)
         self._model, self._originals = model, self._choose(model, contents)
         for name, original in self._originals.items():
             layer = self._placeholder(original, id(original) in exact_backward)
@@ -160,7 +160,7 @@ class QuaverQuantizer(HfQuantizer):
         uses = Counter(module for _, module in model.named_modules(remove_duplicate=False))
         chosen, read_directly = {}, []
         for name, module in model.named_modules():
-            if not _convert.is_linear(module):
+            if not _survey.is_linear(module):
                 continue
             is_int8 = contents.is_int8(name)
             is_plain = type(module) is nn.Linear or is_conv1d(module)
@@ -170,18 +170,18 @@ class QuaverQuantizer(HfQuantizer):
                 )
             if is_int8 and not self._loads_codes:
                 raise CheckpointError(f"{name}.weight is int8, so the layer can't be trainable")
-            if is_int8 and not _convert.is_convertible(module):
+            if is_int8 and not _survey.is_convertible(module):
                 raise CheckpointError(f"{name}.weight is int8, but it is a {type(module).__name__}")
             if is_int8 is not None and self._loads_codes:
                 wanted = is_int8
             else:
                 wanted = is_plain and name not in tied and uses[module] == 1
                 wanted = wanted and should_convert_module(name, self.modules_to_not_convert)
-            if wanted and not self.pre_quantized and _convert.parent_reads_weight(model, name):
+            if wanted and not self.pre_quantized and _survey.parent_reads_weight(model, name):
                 read_directly.append(name)
             elif wanted:
                 chosen[name] = module
-        _convert.warn_of_direct_reads(read_directly)
+        _survey.warn_of_direct_reads(read_directly)
         return chosen
 
     def _placeholder(self, original: Any, exact_backward: bool) -> Int8Linear:
@@ -209,7 +209,7 @@ class QuaverQuantizer(HfQuantizer):
             if not self.options.trainable:
                 self._finish_frozen(name, layer)
         for name, module in model.named_modules():
-            is_float_layer = _convert.is_linear(module) and not isinstance(module, Int8Linear)
+            is_float_layer = _survey.is_linear(module) and not isinstance(module, Int8Linear)
             if is_float_layer and getattr(module.weight, "dtype", None) == torch.int8:
                 raise CheckpointError(f"{name}.weight is int8, but the config skips that layer")
         self._model, self._originals = None, {}
@@ -219,7 +219,7 @@ class QuaverQuantizer(HfQuantizer):
         # Under the peer's name, model.to() would demand the peer.
         model.is_loaded_in_8bit, model.quantization_method = True, METHOD
         skipped = self.modules_to_not_convert
-        _convert.announce_share(
+        _report.announce_share(
             model, lambda key: not should_convert_module(key.rpartition(".")[0], skipped)
         )
         return model

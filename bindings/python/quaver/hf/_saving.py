@@ -13,7 +13,7 @@ from transformers.quantizers.quantizers_utils import should_convert_module
 from quaver.errors import UnsupportedError
 from quaver.hf._hooks import wrapped
 from quaver.torch import Int8Linear
-from quaver.torch._convert import is_linear
+from quaver.torch._survey import is_linear
 
 
 def peer_config(model: Any) -> BitsAndBytesConfig:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from quaver._names import Activation
 from quaver.torch import functional as ops
-from quaver.torch._host import autocast, needs_grad
 from quaver.torch._int8_checkpoint import quantize
 from quaver.torch._library import op_when_compiling
+from quaver.torch._modes import autocast, needs_grad
 from quaver.torch._passes import (
     ActivateFunction,
     DenseFunction,

@@ -11,15 +11,17 @@ from quaver._file import File, Path
 from quaver._writer import Writer
 from quaver.errors import ArgumentError, CheckpointError, DTypeError
 from quaver.torch._int8_linear import Int8Linear
+from quaver.torch._shards import is_distributed
 from quaver.torch.optim import _saved
 from quaver.torch.optim._base import Optimizer8bit
 
 _LAYER_NOTE = "quaver.int8."
-_LAYER_OPTIONS = ("threshold", "mode", "backward", "activation")
 _QUANTIZED_PARTS = ("SCB", "weight_format")
 
 
 class Loaded(NamedTuple):
+    """The tensors that only the model or only the file has, and the file's strings."""
+
     missing_keys: list[str]
     unexpected_keys: list[str]
     metadata: dict[str, str]
@@ -42,8 +44,7 @@ def save(
             writer.declare(name, tensor.dtype, tensor.shape)
         for name, layer in model.named_modules():
             if isinstance(layer, Int8Linear) and not layer.trainable:
-                options = {key: getattr(layer, key) for key in _LAYER_OPTIONS}
-                options["activation"] = options["activation"] or "none"
+                options = {**layer._options, "activation": layer.activation or "none"}
                 writer.set_metadata(_LAYER_NOTE + name, json.dumps(options))
         if optimizer is not None:
             _saved.add_optimizer(writer, optimizer, _parameter_names(model, optimizer))
@@ -96,7 +97,7 @@ def _state_of(model: nn.Module) -> dict[str, Tensor]:
     for name, value in state.items():
         if not isinstance(value, Tensor) or value.layout != torch.strided:
             raise DTypeError(f"{name} is no dense tensor, so safetensors can't hold it")
-        if hasattr(value, "to_local"):
+        if is_distributed(value):
             raise DTypeError(f"{name} is sharded; use torch.distributed.checkpoint")
         if value.is_meta:
             raise ArgumentError(f"{name} is on the meta device; give it memory, as by to_empty()")

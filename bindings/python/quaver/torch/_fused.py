@@ -7,12 +7,10 @@ from torch import Tensor, nn
 
 from quaver._names import Activation, choice_index
 from quaver._ops.base import width_before
-from quaver._ops.dense import CHECKPOINT_LEVELS
+from quaver._ops.dense import CHECKPOINT_LEVELS, HEURISTICS
 from quaver.errors import ArgumentError
 from quaver.torch import _autograd
 from quaver.torch._int8_linear import Int8Linear, checked_activation
-
-_HEURISTICS = range(-1, 8)
 
 
 class FusedDense(nn.Linear):
@@ -24,6 +22,10 @@ class FusedDense(nn.Linear):
         return_residual: return (y, x).
         heuristic: the index of the cuBLASLt candidate to use, or -1 for Quaver's choice.
     """
+
+    activation: Activation | None
+    return_residual: bool
+    heuristic: int
 
     def __init__(
         self,
@@ -37,17 +39,19 @@ class FusedDense(nn.Linear):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        choice_index("heuristic", heuristic, _HEURISTICS)
+        choice_index("heuristic", heuristic, HEURISTICS)
         super().__init__(in_features, out_features, bias, device, dtype)
         self.activation = checked_activation(activation, out_features)
         self.return_residual = return_residual
         self.heuristic = heuristic
 
     def forward(self, input: Tensor) -> Any:
+        """[..., in_features] to [..., out_features]. Only autocast converts dtypes."""
         y = _autograd.dense(input, self.weight, self.bias, self.activation, self.heuristic)
         return (y, input) if self.return_residual else y
 
     def extra_repr(self) -> str:
+        """The options, for repr()."""
         return f"{super().extra_repr()}, activation={self.activation!r}"
 
 
@@ -75,6 +79,13 @@ class FusedMLP(nn.Module):
         heuristic: the index of the cuBLASLt candidate to use, or -1 for Quaver's choice.
     """
 
+    fc1: nn.Linear
+    fc2: nn.Linear
+    activation: Activation
+    checkpoint_lvl: int
+    return_residual: bool
+    heuristic: int
+
     def __init__(
         self,
         in_features: int,
@@ -95,7 +106,7 @@ class FusedMLP(nn.Module):
         width = width_before(activation, hidden)
         if checked_activation(activation, width) is None:
             raise ArgumentError(f"activation is {activation!r}; an MLP needs one")
-        choice_index("heuristic", heuristic, _HEURISTICS)
+        choice_index("heuristic", heuristic, HEURISTICS)
         self.activation = activation
         self.checkpoint_lvl = choice_index("checkpoint_lvl", checkpoint_lvl, CHECKPOINT_LEVELS)
         self.return_residual = return_residual
@@ -105,6 +116,7 @@ class FusedMLP(nn.Module):
         self.fc2 = nn.Linear(hidden, outputs, bias2, device, dtype)
 
     def forward(self, x: Tensor) -> Any:
+        """[..., in_features] to [..., out_features]. Only autocast converts dtypes."""
         fc1: Any = self._modules["fc1"]  # nn.Module's attribute look-up is slow
         fc2: Any = self._modules["fc2"]
         level = self.checkpoint_lvl
@@ -121,6 +133,7 @@ class FusedMLP(nn.Module):
         return (y, x) if self.return_residual else y
 
     def extra_repr(self) -> str:
+        """The options, for repr()."""
         return f"activation={self.activation!r}, checkpoint_lvl={self.checkpoint_lvl}"
 
 

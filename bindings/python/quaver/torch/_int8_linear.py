@@ -13,8 +13,8 @@ from quaver._names import Activation, Backward, Mode, choice_index
 from quaver.errors import ArgumentError, CheckpointError, DTypeError, ShapeError
 from quaver.torch import _autograd
 from quaver.torch import functional as ops
-from quaver.torch._host import autocast, is_recorded, needs_grad
 from quaver.torch._int8_checkpoint import convert_entries, quantize, row_major_format
+from quaver.torch._modes import autocast, is_recorded, needs_grad
 from quaver.torch._passes import Int8LinearFunction
 from quaver.torch._shards import is_distributed, whole
 
@@ -82,6 +82,7 @@ class Int8Linear(nn.Linear):
 
     SCB: Tensor | None
     weight_format: Tensor | None
+    return_residual: bool
     threshold = _Option[float]()
     mode = _Option[Mode]()
     backward = _Option[Backward]()
@@ -156,6 +157,7 @@ class Int8Linear(nn.Linear):
 
     @property
     def trainable(self) -> bool:
+        """Whether `weight` is a float master, and not frozen codes."""
         return self._buffers.get("SCB") is None
 
     def quantized_weight(self) -> tuple[Tensor, Tensor]:
@@ -169,6 +171,7 @@ class Int8Linear(nn.Linear):
         return ops.int8_dequantize_rows(*pair, dtype=dtype)
 
     def forward(self, input: Tensor) -> Any:
+        """[..., in_features] to [..., out_features], in the input's dtype or autocast's."""
         if _is_compiling() or is_recorded():
             y = _autograd.int8_linear(input, self.weight, self.SCB, self.bias, self._options)
             return (y, input) if self.return_residual else y
@@ -191,6 +194,7 @@ class Int8Linear(nn.Linear):
         return (y, input) if self.return_residual else y
 
     def reset_parameters(self) -> None:
+        """Draws new values as nn.Linear does. A frozen layer quantizes them."""
         if self.trainable:
             super().reset_parameters()
             return
@@ -202,6 +206,7 @@ class Int8Linear(nn.Linear):
             self.bias.detach().copy_(fresh.bias.detach())
 
     def extra_repr(self) -> str:
+        """The sizes and options, for repr()."""
         options = ", ".join(f"{name}={value!r}" for name, value in self._options.items())
         return f"{super().extra_repr()}, {options}, trainable={self.trainable}"
 

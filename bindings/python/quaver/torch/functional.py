@@ -4,7 +4,39 @@ import torch
 
 import quaver
 from quaver._names import Book
-from quaver.torch._host import TorchOps
+from quaver.torch._tensor_ops import TorchOps
+
+__all__ = [
+    "activate",
+    "activate_backward",
+    "blockwise_dequantize",
+    "blockwise_quantize",
+    "code_book",
+    "cross_entropy",
+    "cross_entropy_with_grad",
+    "dense",
+    "dense_backward_input",
+    "dense_backward_weight",
+    "dense_saving",
+    "embedding",
+    "embedding_backward",
+    "extract_columns",
+    "int8_dequantize_product",
+    "int8_dequantize_rows",
+    "int8_linear",
+    "int8_linear_backward_input",
+    "int8_linear_backward_weight",
+    "int8_linear_saving",
+    "int8_matmul",
+    "int8_mlp",
+    "int8_mlp_backward",
+    "int8_quantize_double",
+    "int8_quantize_rows",
+    "int8_tile",
+    "int8_untile",
+    "mlp",
+    "mlp_backward",
+]
 
 
 def code_book(book: Book = "signed", device: torch.device | str = "cpu") -> torch.Tensor:

@@ -51,18 +51,21 @@ class Optimizer8bit(Optimizer):
 
     @property
     def mng(self) -> GlobalOptimManager:
+        """The manager whose overrides apply."""
         return GlobalOptimManager.get_instance()
 
     def fill_qmap(self) -> None:
+        """Puts the signed and unsigned books in `name2qmap`, as "dynamic" and "udynamic"."""
         self.name2qmap.update(dynamic=ops.code_book("signed"), udynamic=ops.code_book("unsigned"))
 
     def get_config(self, gindex: int, pindex: int, group: Config) -> Config:
         """One parameter's options: the optimizer's, then its group's, then its overrides."""
         param = self.param_groups[gindex]["params"][pindex]
-        return {**self._group_config(group), **self.mng.overrides(param, gindex, pindex)}
+        return {**self._group_config(group), **self.mng._overrides(param, gindex, pindex)}
 
     def check_overrides(self) -> None:
-        self.mng.resolve_module_overrides()
+        """Ties the overrides of modules to the parameters that they have now."""
+        self.mng._resolve_module_overrides()
 
     def to_gpu(self) -> None:
         """Sends state after parameters that have moved to a GPU since it was made or loaded."""
@@ -75,6 +78,7 @@ class Optimizer8bit(Optimizer):
         """Does nothing: a step streams paged state by itself."""
 
     def get_state_buffer(self, p: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        """Zeros of a parameter's shape, on its device."""
         return torch.zeros(p.shape, dtype=dtype, device=p.device)
 
     def init_state(self, group: Config, p: Tensor, gindex: int, pindex: int) -> None:
@@ -87,18 +91,20 @@ class Optimizer8bit(Optimizer):
         self.state[p].update(StateMaker().complete({"step": 0}, p, own, options))
 
     def update_step(self, group: Config, p: Tensor, gindex: int, pindex: int) -> None:
+        """Steps one parameter, whose state `init_state` has made."""
         if p.grad is not None:
             config = self.get_config(gindex, pindex, group)
             update(self.optimizer_name, config, p, p.grad, self.state[p])
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Steps every parameter that has a gradient, and returns the closure's loss."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
         if not self.initialized:
             self.check_overrides()
             self.to_gpu()
             self.initialized = True
-        if self._overrides("init_state", "update_step"):
+        if self._has_own("init_state", "update_step"):
             self._step_one_by_one()
         else:
             self._step_together()
@@ -128,7 +134,7 @@ class Optimizer8bit(Optimizer):
         ]
         engines.step_with_limits(self._engine_for(runs), limits)
 
-    def _overrides(self, *methods: str) -> bool:
+    def _has_own(self, *methods: str) -> bool:
         """torch wraps `step` anew in each subclass, so look beneath that."""
         return any(
             inspect.unwrap(getattr(type(self), name))
@@ -144,7 +150,7 @@ class Optimizer8bit(Optimizer):
 
     def _runs(self, groups: list[Config]) -> list[tuple[Config, list[Tensor]]]:
         """The parameters in their order, cut wherever their options change."""
-        manager, is_custom = self.mng, self._overrides("get_config")
+        manager, is_custom = self.mng, self._has_own("get_config")
         runs = []
         for gindex, group in enumerate(groups):
             params, shared = group["params"], self._group_config(group)
@@ -154,7 +160,7 @@ class Optimizer8bit(Optimizer):
             if is_custom:
                 changes = [self.get_config(gindex, i, group) for i in range(len(params))]
             else:
-                changes = [manager.overrides(param, gindex, i) for i, param in enumerate(params)]
+                changes = [manager._overrides(param, gindex, i) for i, param in enumerate(params)]
             pairs = zip(changes, params, strict=True)
             for change, run in itertools.groupby(pairs, key=lambda pair: pair[0]):
                 runs.append(({**shared, **change}, [param for _, param in run]))
@@ -170,7 +176,7 @@ class Optimizer8bit(Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """A checkpoint that the peer loads too."""
         result = super().state_dict()
-        if not self._overrides("init_state", "update_step", "step"):
+        if not self._has_own("init_state", "update_step", "step"):
             # It waits for paged state, and describes sharded state.
             result["state"] = self._engine_for(self._runs(self.param_groups)).state_dict()["state"]
         elif self.is_paged and torch.cuda.is_initialized():
@@ -195,7 +201,7 @@ class Optimizer8bit(Optimizer):
             raise CheckpointError(
                 f"the saved groups hold {sizes[0]} parameters; the optimizer's {sizes[1]}"
             )
-        is_custom = self._overrides("init_state", "update_step", "step")
+        is_custom = self._has_own("init_state", "update_step", "step")
         groups, states = [], []
         for own, saved in zip(self.param_groups, state_dict["param_groups"], strict=True):
             found = [_flat(state_dict["state"].get(key, {})) for key in saved["params"]]
@@ -281,7 +287,7 @@ class _NamedOptimizer(Optimizer8bit):
         )
         self.optimizer_name = optimizer_name
         self.args = SimpleNamespace(**own) if args is None else args
-        if known or not self._overrides("update_step", "step"):
+        if known or not self._has_own("update_step", "step"):
             engine = self._engine_for([])
             for group in self.param_groups:
                 config = self._group_config(group)

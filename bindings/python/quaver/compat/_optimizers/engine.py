@@ -68,7 +68,7 @@ def limits_afterwards(name: str, config: Config) -> bool:
 def step_with_limits(engine: optim.Optimizer8bit, limits: list[tuple[Tensor, Config]]) -> None:
     """Steps, then shortens those parameters' moves to at most lr * max_unorm * |p|."""
     starts = [param.clone() for param, _ in limits]
-    engine.step()
+    engine._step()  # the facade's own step has run torch's hooks
     for start, (param, config) in zip(starts, limits, strict=True):
         move = param.float() - start
         allowed = config["lr"] * config["max_unorm"] * start.float().norm()

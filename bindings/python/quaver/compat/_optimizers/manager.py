@@ -35,6 +35,7 @@ class GlobalOptimManager:
 
     @property
     def uses_config_override(self) -> bool:
+        """Whether any parameter has an override."""
         return bool(self.pid2config or self._by_place)
 
     def override_config(
@@ -69,11 +70,11 @@ class GlobalOptimManager:
             raise ArgumentError(f"{type(module).__name__} has no parameter {param_name!r}")
         self._by_module.setdefault(module, {}).setdefault(param_name, {}).update(config)
 
-    def resolve_module_overrides(self) -> None:
+    def _resolve_module_overrides(self) -> None:
         for module, configs in list(self._by_module.items()):
             for name, config in configs.items():
                 self.override_config(getattr(module, name), key_value_dict=config)
 
-    def overrides(self, param: Tensor, gindex: int, pindex: int) -> Config:
+    def _overrides(self, param: Tensor, gindex: int, pindex: int) -> Config:
         by_place = self._by_place.get((gindex, pindex, param.shape), {}) if self._by_place else {}
         return {**by_place, **self.pid2config.get(id(param), {})}

@@ -19,6 +19,9 @@ class _Variant:
     def __init_subclass__(cls, **fixed: Any) -> None:
         super().__init_subclass__()
         cls._fixed = {**cls._fixed, **fixed}
+        if fixed and not cls.__doc__:
+            settings = ", ".join(f"{name}={value}" for name, value in fixed.items())
+            cls.__doc__ = f"`{cls.__mro__[1].__name__}` with {settings}."
 
     def _options(self, options: dict[str, Any], **refused: bool) -> dict[str, Any]:
         for name in filter(refused.get, refused):

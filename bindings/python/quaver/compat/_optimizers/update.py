@@ -35,7 +35,7 @@ def update(name: str, config: Config, param: Tensor, grad: Tensor, state: dict[s
 
     for slot, book in books.items():
         decoded = [
-            ops.blockwise_dequantize(*pair, block_size=block_size, book=book)
+            ops.blockwise_dequantize(*pair, block_size=block_size, custom_book=book)
             for pair in moments(slot, state)
         ]
         working[slot.values] = torch.stack(decoded) if slot.stack else decoded[0]
@@ -49,7 +49,7 @@ def update(name: str, config: Config, param: Tensor, grad: Tensor, state: dict[s
         for (codes, scales), (values, _) in zip(
             moments(slot, state), moments(slot, working), strict=True
         ):
-            encoded = ops.blockwise_quantize(values, block_size=block_size, book=book)
+            encoded = ops.blockwise_quantize(values, block_size=block_size, custom_book=book)
             codes.copy_(encoded.codes)
             scales.copy_(encoded.scales)
             if slot.book == "unsigned":  # a positive second moment never takes the code for 0

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from quaver._names import Book
 from quaver.errors import ArgumentError, ShapeError, UnsupportedError
 from quaver.torch import functional as ops
 
@@ -56,6 +55,7 @@ class QuantState:
 
     @property
     def nested(self) -> bool:
+        """Whether the scales are themselves quantized."""
         return self.state2 is not None
 
     def __iter__(self) -> Iterator[Any]:
@@ -123,8 +123,8 @@ class QuantState:
         return state.to(device)
 
 
-def _book(code: Tensor | None, like: Tensor) -> Book | Tensor:
-    return "signed" if code is None else code.to(like.device)
+def _book(code: Tensor | None, like: Tensor) -> Tensor | None:
+    return None if code is None else code.to(like.device)
 
 
 def quantize_blockwise(
@@ -137,7 +137,7 @@ def quantize_blockwise(
 ) -> tuple[Tensor, QuantState]:
     """uint8 codes of the book `code`, and their state. `out` and `absmax` receive them if given."""
     codes, scales, inner_scales, offset = ops.blockwise_quantize(
-        A.detach(), block_size=blocksize, book=_book(code, A), nested=nested
+        A.detach(), block_size=blocksize, custom_book=_book(code, A), nested=nested
     )
     book = ops.code_book("signed", A.device) if code is None else code.to(A.device, copy=True)
     state = QuantState(deliver(scales, absmax), None, book, blocksize, None, A.dtype, offset)
@@ -173,7 +173,7 @@ def dequantize_blockwise(
         A,
         absmax,
         block_size=getattr(quant_state, "blocksize", None) or blocksize,
-        book=_book(code, A),
+        custom_book=_book(code, A),
         dtype=getattr(out, "dtype", None) or getattr(quant_state, "dtype", None) or torch.float32,
     )
     return deliver(x, out)

@@ -14,7 +14,7 @@ from quaver import _native
 from quaver._names import choice_index
 from quaver._optimizer import check_options, entry_seed
 from quaver.errors import ArgumentError, CheckpointError, DeviceError, QuaverError
-from quaver.torch._host import uncompiled
+from quaver.torch._modes import uncompiled
 from quaver.torch._shards import local, split_dimensions
 from quaver.torch.optim import _checkpoint, _sharded_state, _sharded_step
 from quaver.torch.optim._columns import rows_by_device, state_columns, states_of
@@ -73,7 +73,7 @@ _NUMBERS = ("lr", "eps", "weight_decay", "momentum", "block_size", "percentile_c
 
 
 class Optimizer8bit(Optimizer):
-    """The base of Quaver's optimizers. A subclass maps its groups to the C API's options.
+    """The base of Quaver's optimizers, for isinstance and annotations. It has no rule of its own.
 
     Attributes:
         grad_norm: with `max_grad_norm`, the last step's gradient norm before clipping.
@@ -128,6 +128,7 @@ class Optimizer8bit(Optimizer):
         check_options(self._options(group), _step_options([group]))
 
     def add_param_group(self, param_group: Group) -> None:
+        """Adds a group, once its options have been checked."""
         group = {**self.defaults, **param_group}
         self._check_group(group)
         _step_options([*self.param_groups, group])

@@ -128,5 +128,5 @@ def encode(values: Tensor, slot: Slot, block_size: int) -> tuple[Tensor, Tensor]
 
 def _decode(codes: Tensor, scales: Tensor, book: Tensor, block_size: int) -> Tensor:
     if scales.ndim == 1:
-        return ops.blockwise_dequantize(codes, scales, block_size=block_size, book=book)
+        return ops.blockwise_dequantize(codes, scales, block_size=block_size, custom_book=book)
     return torch.stack([_decode(*row, book, block_size) for row in zip(codes, scales, strict=True)])

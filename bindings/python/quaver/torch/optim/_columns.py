@@ -19,7 +19,7 @@ class Rows(NamedTuple):
     params: list[Tensor]
     grads: list[Any]
     positions: Sequence[int]  # among all of the optimizer's
-    may_be_sharded: bool
+    has_shards: bool
 
 
 def rows_by_device(params: list[Tensor], first_position: int) -> list[Rows]:

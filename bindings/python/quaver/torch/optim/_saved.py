@@ -73,7 +73,7 @@ def read_optimizer(
         positions = range(start, start + len(group_names))
         start = positions.stop
         group = {**own, **note, "params": list(positions)}
-        group["max_grad_norm"] = file.step_options["max_grad_norm"] or None
+        group["max_grad_norm"] = file.load_step_options()["max_grad_norm"] or None
         states = {
             position: (name, file.load_optimizer_state(name, _stand_in(param)))
             for position, name, param in zip(positions, group_names, own["params"], strict=True)

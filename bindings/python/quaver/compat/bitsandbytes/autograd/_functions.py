@@ -15,6 +15,14 @@ from quaver.compat.bitsandbytes._blockwise import deliver
 from quaver.errors import ArgumentError, ShapeError
 from quaver.torch._autograd import int8_linear
 
+__all__ = [
+    "MatmulLtState",
+    "get_inverse_transform_indices",
+    "get_tile_inds",
+    "matmul",
+    "undo_layout",
+]
+
 _TILES = {"col_turing": (8, 32), "col_ampere": (32, 32)}
 __getattr__ = lacking(
     __name__, "MatMul4Bit matmul_4bit", "MatMul8bitLt MatMul8bitFp GlobalOutlierPooler"

@@ -15,6 +15,8 @@ from quaver.errors import CheckpointError
 from quaver.torch import Int8Linear
 from quaver.torch._convert import guard_hugging_face
 
+__all__ = ["Embedding", "Int8Params", "Linear8bitLt", "StableEmbedding"]
+
 _VIEWED = ("CB", "SCB", "threshold", "force_no_igemmlt", "is_training")
 
 __getattr__ = lacking(
@@ -58,12 +60,13 @@ class Int8Params(nn.Parameter):
         if codes is not None:
             self.requires_grad_(False).data = codes
 
-    def quantize_(self) -> None:
+    def _freeze(self) -> None:
         """Quantizes in place, unless that is done, unwanted or there are no values yet."""
         if self.is_floating_point() and not (self.has_fp16_weights or self.is_meta):
             self.CB, self.SCB, _ = int8_vectorwise_quant(self.data)
 
     def to(self, *arguments: Any, **keywords: Any) -> "Int8Params":
+        """Tensor.to. Naming a device quantizes a float weight in place; codes are never cast."""
         parse: Any = torch._C._nn._parse_to
         device = parse(*arguments, **keywords)[0]
         if self.is_floating_point():
@@ -75,16 +78,18 @@ class Int8Params(nn.Parameter):
             scales = None if scales is None or is_stale else scales.to(device)
         moved = Int8Params(data, self.requires_grad, self.has_fp16_weights, SCB=scales)
         if device is not None:
-            moved.quantize_()
+            moved._freeze()
         if self.is_floating_point() and not moved.is_floating_point():
             self.CB, self.SCB = moved.CB, moved.SCB  # in place, so that a module gets the scales
             return self
         return moved
 
     def cuda(self, device: Any = None, *arguments: Any, **keywords: Any) -> "Int8Params":
+        """`to` a GPU."""
         return self.to("cuda" if device is None else device)
 
     def cpu(self, *arguments: Any, **keywords: Any) -> "Int8Params":
+        """`to` the CPU."""
         return self.to("cpu")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -159,6 +164,7 @@ class Linear8bitLt(Int8Linear):
 
     @property
     def state(self) -> MatmulLtState:
+        """A view of the weight and the options: setting a field changes the layer."""
         return _LayerState(self)
 
     @state.setter
@@ -197,10 +203,11 @@ class Linear8bitLt(Int8Linear):
         self._follow_weight()
         if not self._state_fields["has_fp16_weights"] and isinstance(self.weight, Int8Params):
             self.weight.has_fp16_weights = False
-            self.weight.quantize_()
+            self.weight._freeze()
             self._follow_weight()
 
     def forward(self, input: Tensor) -> Any:
+        """`Int8Linear.forward`, after `init_8bit_state` if the weight is yet to be quantized."""
         scales = self._buffers["SCB"]
         if scales is None:
             is_ready = self._state_fields["has_fp16_weights"] and self.weight.is_floating_point()
@@ -252,6 +259,7 @@ class Embedding(nn.Embedding):
         manager.register_module_override(self, "weight", {"optim_bits": 32})
 
     def reset_parameters(self) -> None:
+        """Draws the weight afresh, with zeros for the padding index."""
         nn.init.xavier_uniform_(self.weight)
         self._fill_padding_idx_with_zero()
 
@@ -264,6 +272,7 @@ class StableEmbedding(Embedding):
         self.norm = nn.LayerNorm(self.embedding_dim, device=self.weight.device)
 
     def forward(self, input: Tensor) -> Tensor:
+        """The normalized vectors of these indices, in the weight's dtype."""
         dtype = torch.get_default_dtype()
         weight, bias = self.norm.weight.to(dtype), self.norm.bias.to(dtype)  # if the model was cast
         vectors = super().forward(input).to(dtype)

@@ -1,0 +1,44 @@
+"""The ops over torch tensors."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from quaver import _native
+from quaver._names import DTYPES, dtype_index
+from quaver._ops import Ops
+from quaver.errors import DTypeError
+from quaver.torch import _host  # noqa: F401  (importing it attaches torch to the extension)
+from quaver.torch._library import record_launch
+from quaver.torch._modes import is_recorded, uncompiled
+
+_TORCH_DTYPES = [getattr(torch, name) for name in DTYPES]
+
+
+@uncompiled
+def _run_op(op: str, arguments: tuple[Any, ...]) -> None:
+    if is_recorded():
+        record_launch(op, arguments)
+    else:
+        _native.ops[op](None, *arguments)
+
+
+class TorchOps(Ops[Tensor, Tensor]):
+    def _new(self, like: Tensor, shape: Sequence[int], dtype: Any = None) -> Tensor:
+        if not isinstance(like, Tensor):
+            raise DTypeError(f"expected a torch.Tensor, got {type(like).__name__}")
+        if isinstance(dtype, str):
+            dtype = _TORCH_DTYPES[dtype_index(dtype)]
+        sizes: Any = shape or [()]  # torch parses separate sizes faster than a sequence
+        return like.new_empty(*sizes, dtype=dtype)
+
+    def _new_like(self, like: Tensor | None, wanted: bool = True) -> Tensor | None:
+        if wanted and isinstance(like, Tensor) and like.is_contiguous():
+            return torch.empty_like(like)
+        return super()._new_like(like, wanted)
+
+    def _run(self, op: str, *arguments: Any) -> None:
+        if not getattr(arguments[0], "is_meta", False):  # there the outputs' shapes are the result
+            _run_op(op, arguments)
