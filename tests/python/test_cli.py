@@ -1,5 +1,6 @@
 """The `quaver` command."""
 
+import io
 import json
 import os
 import shutil
@@ -127,7 +128,7 @@ def test_people_get_a_progress_bar_and_a_table(llama, tmp_path, capsys):
     assert "model.layers.1.mlp.up_proj" in table and "48x32" in table and "14 layers" in table
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 def test_json_from_windows_gives_the_same_output(llama, tmp_path, capsys, encoding):
     quantize(capsys, llama, tmp_path / "plain")
     for path in llama.glob("*.json"):
@@ -137,6 +138,21 @@ def test_json_from_windows_gives_the_same_output(llama, tmp_path, capsys, encodi
     result = contents(tmp_path / "windows")
     result["generation_config.json"] = result["generation_config.json"].replace(b"\r", b"")
     assert result == contents(tmp_path / "plain")
+
+
+def test_a_damaged_companion_is_copied_with_a_warning(llama, tmp_path, capsys):
+    damaged = '{"name": "caf\u00e9"}'.encode("cp1252")
+    (llama / "tokenizer_config.json").write_bytes(damaged)
+    assert main(["quantize", str(llama), str(tmp_path / "out")]) == 0
+    assert "tokenizer_config.json is in an unknown encoding" in capsys.readouterr().err
+    assert (tmp_path / "out" / "tokenizer_config.json").read_bytes() == damaged
+
+
+def test_a_path_that_the_terminal_cannot_show(llama, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "latin-1"))
+    out = tmp_path / "\u6a21\u578b e\u0301 (copy 2)"
+    assert main(["quantize", str(llama), str(out)]) == 0 and (out / "config.json").exists()
+    assert rb"\u6a21\u578b e\u0301 (copy 2)" in sys.stdout.buffer.getvalue()
 
 
 def test_a_hub_name_is_looked_up(saved_llama, tmp_path, capsys, monkeypatch):
@@ -184,6 +200,9 @@ FAULTS = {
     "has no config.json": lambda folder: (folder / "config.json").unlink(),
     "config.json isn't valid JSON": lambda folder: (folder / "config.json").write_text('{"a": 1,}'),
     "config.json is an HTML page": lambda folder: (folder / "config.json").write_text("\n<html>"),
+    "config.json is empty": lambda folder: (folder / "config.json").write_text("\r\n"),
+    "save it as UTF-8": lambda folder: (folder / "config.json").write_bytes(b'{"a": "caf\xe9"}'),
+    "hidden_act is 'SiLU '": set_config(hidden_act="SiLU "),
     "already quantized (gptq)": set_config(quantization_config={"quant_method": "gptq"}),
     "model_type is 'mine'": set_config(model_type="mine"),
     "can't build this llama model": set_config(hidden_size="large"),

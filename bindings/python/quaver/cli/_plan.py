@@ -72,8 +72,17 @@ def _skeleton(config: dict[str, Any]) -> Any:
             return build(parsed)
     except Exception as error:  # each architecture checks its config in its own way
         raise CheckpointError(
-            f"transformers can't build this {model_type} model: {error}"
+            f"transformers can't build this {model_type} model: {_cause(error, config)}"
         ) from None
+
+
+def _cause(error: Exception, config: Mapping[str, Any]) -> str:
+    """A KeyError gives only the value that was looked up, such as a misspelled activation."""
+    if isinstance(error, KeyError):
+        for key, value in config.items():
+            if isinstance(value, str) and value in error.args:
+                return f"the config's {key} is {value!r}, which it doesn't know"
+    return str(error)
 
 
 def _stored_keys(model: Any, tensors: Mapping[str, StoredTensor]) -> dict[str, str]:

@@ -1,11 +1,11 @@
 """`quaver quantize`: rewrites a checkpoint tensor by tensor."""
 
-import contextlib
 import importlib.util
 import json
 import math
 import re
 import shutil
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 import quaver
 from quaver.cli._output import check_destination, staged
 from quaver.cli._report import Layer, Report
-from quaver.cli._source import CONFIG, INDEX, WEIGHTS, Source
-from quaver.errors import CheckpointError, UnavailableError
+from quaver.cli._source import CONFIG, INDEX, WEIGHTS, Source, read_json
+from quaver.errors import CheckpointError, FormatError, UnavailableError
 
 _ERROR_CHUNK_VALUES = 2**20
 
@@ -135,11 +135,16 @@ def _copy(source: Path, target: Path) -> None:
     """JSON becomes plain UTF-8, the only kind that transformers reads."""
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.copyfile(source, target)
-    if target.suffix == ".json":
-        data = target.read_bytes()
-        if (encoding := json.detect_encoding(data)) != "utf-8":
-            with contextlib.suppress(UnicodeError):
-                target.write_bytes(data.decode(encoding).encode())
+    if source.suffix != ".json":
+        return
+    try:
+        read_json(source, object)
+    except FormatError as error:
+        warnings.warn(f"{error}; it is copied as it is", stacklevel=1)
+        return
+    data = source.read_bytes()
+    if (encoding := json.detect_encoding(data)) != "utf-8":
+        target.write_bytes(data.decode(encoding, "surrogatepass").encode(errors="surrogatepass"))
 
 
 def _natural_order(name: str) -> list[object]:

@@ -51,8 +51,12 @@ def read_json(path: Path, kind: type) -> Any:
         raise FormatError(f"{path} is a Git LFS pointer; run `git lfs pull` to get the real file")
     if data.lstrip().startswith(b"<"):
         raise FormatError(f"{path} is an HTML page, not JSON; download it again")
+    if not data.strip():
+        raise FormatError(f"{path} is empty")
     try:
         value = json.loads(data)
+    except UnicodeError as error:
+        raise FormatError(f"{path} is in an unknown encoding; save it as UTF-8 ({error})") from None
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} isn't valid JSON: {error}") from None
     if not isinstance(value, kind):
