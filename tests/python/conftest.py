@@ -1,4 +1,4 @@
-"""Fixtures that run a test on each device."""
+"""Fixtures that run a test on each device, and the marker of slow tests."""
 
 import os
 
@@ -8,6 +8,11 @@ import torch
 os.environ.setdefault("HF_HUB_OFFLINE", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(2)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow: left out unless `-m slow` asks for it")
+    config.option.markexpr = config.option.markexpr or "not slow"
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import importlib
 
 import pytest
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import quaver.compat.bitsandbytes as bnb
 import quaver.compat.bitsandbytes.functional as F
@@ -119,6 +120,13 @@ def test_a_bad_checkpoint_changes_nothing():
     with pytest.raises(errors.CheckpointError, match="parameter 2: absmax2 is missing"):
         optimizer.load_state_dict(bad)
     torch.testing.assert_close(optimizer.state_dict(), before, rtol=0, atol=0)
+
+
+def test_a_step_runs_torchs_global_hooks_once():
+    optimizer, calls = bnb.optim.AdamW8bit(parameters()), []
+    with register_optimizer_step_post_hook(lambda stepped, *_: calls.append(stepped)):
+        train(optimizer, [0])
+    assert calls == [optimizer]
 
 
 def test_adams_decay_is_decoupled():

@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint
 
 import quaver.torch as qt
-from reference import all_equal, with_outliers
+from reference import all_equal, parameters, set_gradients, train, with_outliers
 
 WIDTH = 32
 
@@ -105,6 +105,18 @@ def test_gradient_checkpointing(device):
         return checkpoint(model, x, use_reentrant=False)
 
     assert all_equal(both_passes(compiled, model, x), both_passes(model, model, x))
+
+
+def test_a_new_rate_does_not_recompile_a_step(device):
+    eager, optimizer = (qt.optim.AdamW8bit(parameters(device=device)) for _ in range(2))
+    params = optimizer.param_groups[0]["params"]
+    compiled = torch.compile(lambda: optimizer.step(), backend="eager")
+    for step in range(5):
+        eager.param_groups[0]["lr"] = optimizer.param_groups[0]["lr"] = 0.1 / (1 + step)
+        set_gradients(params, step)
+        with torch._dynamo.config.patch(error_on_recompile=True):
+            compiled()
+        assert all_equal(params, train(eager, [step]))
 
 
 def test_a_changed_option_is_noticed():

@@ -1,6 +1,7 @@
 """What only a GPU has: streams, graphs, its allocator and offloaded state."""
 
 import contextlib
+from functools import partial
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import quaver
 import quaver.torch as qt
 from quaver import errors
+from quaver.compat.bitsandbytes.nn import Linear8bitLt
 from reference import all_equal, parameters, set_gradients, train, with_outliers
 
 SIZES = (100,), (300, 256), (70001,)
@@ -44,6 +46,24 @@ def test_side_stream(cuda):
     assert torch.equal(y, expected) and (scales == 1).all() and (param == -1).all()
 
 
+def test_nothing_waits_for_the_gpu(cuda):
+    layer, x = qt.Int8Linear(256, 64, device=cuda), with_outliers(200, 256).to(cuda)
+    optimizer = qt.optim.AdamW8bit(parameters(SIZES, cuda), max_grad_norm=1.0)
+    train(optimizer, [0])
+
+    def work():
+        layer(x)
+        qt.functional.blockwise_quantize(x)
+        optimizer.step()
+
+    with busy_side_stream() as stream:
+        work()  # loading kernels, and the allocator's first blocks on a stream, may wait
+        torch.cuda._sleep(20 * LONG_KERNEL_CYCLES)
+        slept = stream.record_event()
+        work()
+        assert not slept.query()
+
+
 @pytest.mark.parametrize("int8", [False, True])
 def test_both_passes_of_an_mlp_on_a_side_stream(cuda, int8):
     mlp = qt.FusedMLP(128, device=cuda)
@@ -66,10 +86,19 @@ def test_arrays_from_a_side_stream(cuda):
     assert (y == 1).all()
 
 
-@pytest.mark.parametrize("rows", [1, 200])
+def test_the_host_sees_what_a_side_stream_wrote(cuda):
+    x, stream = torch.zeros(4096, device=cuda), torch.cuda.Stream()
+    quaver.activate(x, "relu").numpy()
+    with torch.cuda.stream(stream), quaver.Context(cuda, stream=stream.cuda_stream):
+        torch.cuda._sleep(LONG_KERNEL_CYCLES)
+        y = quaver.activate(x.fill_(1), "relu")
+    assert (y.numpy() == 1).all()
+
+
+@pytest.mark.parametrize(("rows", "mode"), [(1, "auto"), (1, "llm_int8"), (200, "llm_int8")])
 @torch.no_grad()
-def test_graph_replay_with_changing_outliers(cuda, dtype, rows):
-    layer = qt.Int8Linear(256, 256, device=cuda, mode="llm_int8")
+def test_graph_replay_with_changing_outliers(cuda, dtype, rows, mode):
+    layer = qt.Int8Linear(256, 256, device=cuda, mode=mode)
     x = torch.rand(rows, 256, device=cuda, dtype=dtype)
     layer(x)
     graph, y = capture(lambda: layer(x))
@@ -176,8 +205,9 @@ def test_parameters_on_two_devices(cuda):
         qt.Int8Linear(8, 8, device=cuda)(torch.ones(8))
 
 
-def test_leaving_the_gpu_frees_its_memory(cuda):
-    layer, x = qt.Int8Linear(256, 256, device=cuda), with_outliers(1, 256).to(cuda)
+@pytest.mark.parametrize("kind", [qt.Int8Linear, partial(Linear8bitLt, has_fp16_weights=False)])
+def test_leaving_the_gpu_frees_its_memory(cuda, kind):
+    layer, x = kind(32, 32, threshold=6.0).to(cuda), with_outliers(1, 32).to(cuda)
     expected = layer(x).detach()
     on_gpu = torch.cuda.memory_allocated()
     layer.cpu()
@@ -188,7 +218,8 @@ def test_leaving_the_gpu_frees_its_memory(cuda):
 def test_second_gpu(cuda):
     if torch.cuda.device_count() < 2:
         pytest.skip("there is only one GPU")
-    first, second = qt.Int8Linear(256, 64), qt.FusedMLP(64, dtype=torch.float16)
+    first = qt.Int8Linear(256, 64)
+    second = torch.nn.Sequential(qt.Int8Linear(64, 64), qt.FusedMLP(64, dtype=torch.float16))
     x = with_outliers(200, 256).half().requires_grad_()
 
     def run(one, other):

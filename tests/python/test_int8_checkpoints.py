@@ -2,6 +2,8 @@
 
 import copy
 import io
+import subprocess
+import sys
 
 import pytest
 import safetensors.torch
@@ -54,6 +56,34 @@ def test_saving_copies_nothing_and_safetensors_takes_it(device):
     loaded = safetensors.torch.load(safetensors.torch.save(saved))
     assert torch.equal(model(x), y)
     assert all_equal([loaded[key] for key in saved], saved.values())
+
+
+SAVE_EIGHT_LAYERS = """
+import pathlib, re, sys, torch, quaver.torch as qt
+
+def peak():
+    on_host = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]
+    return 1024 * int(on_host) if device == "cpu" else torch.cuda.max_memory_allocated()
+
+device, path = sys.argv[1:]
+model = torch.nn.Sequential(*(qt.Int8Linear(4096, 4096, device="meta") for _ in range(8)))
+for layer in model.to_empty(device=device).requires_grad_(False):
+    layer.weight.view(torch.int64).random_(), layer.SCB.fill_(0.02), layer.bias.zero_()
+    layer.weight_format.zero_()
+x = torch.randn(1, 4096, device=device)
+y, before, state = model(x), peak(), model.state_dict()
+qt.save(path, model)
+assert peak() - before <= model[0].weight.nbytes, peak() - before
+assert y.isfinite().all() and torch.equal(model(x), y)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the resident size from /proc")
+def test_saving_eight_large_layers_takes_the_memory_of_one_at_most(device, tmp_path):
+    path = tmp_path / "model.safetensors"
+    subprocess.run([sys.executable, "-c", SAVE_EIGHT_LAYERS, device, path], check=True)
+    assert path.stat().st_size > 8 * 4096**2
+    path.unlink()
 
 
 @pytest.mark.parametrize("home", ["cpu", "meta"])

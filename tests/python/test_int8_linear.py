@@ -98,14 +98,17 @@ def test_master_weight_is_quantized_afresh(device):
 @pytest.mark.parametrize("low", [torch.float16, torch.bfloat16])
 def test_autocast(device, low):
     layer = qt.Int8Linear(64, 32, device=device, mode="weight_only")
+    adapter = nn.Linear(64, 32, device=device)
     x = torch.randn(4, 64, device=device, requires_grad=True)
     with torch.autocast(device, low):
         y = layer(x)
         with torch.no_grad():
             assert torch.equal(layer(x), y)
-    y.float().sum().backward()
-    assert (y.dtype, x.grad.dtype) == (low, torch.float32)
-    assert error(x.grad, weight_of(layer).sum(0).expand(4, 64)) < TOLERANCE[low]
+        adapted = y + adapter(x)
+    adapted.float().sum().backward()
+    assert (y.dtype, x.grad.dtype, adapter.weight.grad.dtype) == (low, torch.float32, torch.float32)
+    expected = (weight_of(layer) + f64(adapter.weight)).sum(0).expand(4, 64)
+    assert error(x.grad, expected) < TOLERANCE[low]
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -138,12 +141,14 @@ def test_casts_and_moves_keep_codes_and_scales(device):
 def test_copies_are_independent(device, clone):
     layer = qt.Int8Linear(32, 16, device=device, mode="llm_int8", activation="silu")
     x = with_outliers(2, 32).to(device)
-    y = layer(x)
-    twin = clone(layer)
-    layer.reset_parameters()
+    before_a_call, y, after_it = clone(layer), layer(x), clone(layer)
+    layer.weight.zero_()
+    layer.SCB.zero_()
     layer.threshold = 0.0
-    assert torch.equal(twin(x), y) and not torch.equal(layer(x), y)
-    assert twin.threshold == 6.0 and "mode='llm_int8'" in repr(twin)
+    del layer
+    for twin in before_a_call, after_it:
+        assert torch.equal(twin(x), y)
+        assert twin.threshold == 6.0 and "mode='llm_int8'" in repr(twin)
 
 
 @pytest.mark.parametrize("origin", [lambda layer: layer, copy.deepcopy])

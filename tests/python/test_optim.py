@@ -1,6 +1,8 @@
 """The optimizers' rules and options."""
 
+import cProfile
 import math
+import statistics
 
 import pytest
 import torch
@@ -68,6 +70,16 @@ def ademamix_rule(p, g, t, m, v, slow):
     return mixed / ((v / (1 - 0.999**t)).sqrt() + 1e-8) + 0.1 * p
 
 
+def movement_by(rule, params, steps):
+    exact = [each.detach() for each in params]
+    moments = [p.new_zeros(3, *p.shape) for p in exact]
+    for step in steps:
+        set_gradients(exact, step)
+        for p, state in zip(exact, moments, strict=True):
+            p -= 0.02 * rule(p, p.grad, step + 1, *state)
+    return movement(exact)
+
+
 @pytest.mark.parametrize(
     ("kind", "arguments", "rule"),
     [
@@ -84,13 +96,54 @@ def ademamix_rule(p, g, t, m, v, slow):
 )
 def test_against_written_rules(device, kind, arguments, rule):
     ours = kind(parameters(device=device), 0.02, weight_decay=0.1, min_8bit_size=10**5, **arguments)
-    exact = [each.detach() for each in parameters(dtype=torch.float64)]
-    moments = [p.new_zeros(3, *p.shape) for p in exact]
-    for step in STEPS:
-        set_gradients(exact, step)
-        for p, state in zip(exact, moments, strict=True):
-            p -= 0.02 * rule(p, p.grad, step + 1, *state)
-    assert error(movement(train(ours, STEPS)), movement(exact)) < 1e-4
+    expected = movement_by(rule, parameters(dtype=torch.float64), STEPS)
+    assert error(movement(train(ours, STEPS)), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("option", "change"),
+    [
+        ({"bias_correction": False}, {"correction": None}),
+        ({"adam_w_mode": False}, {"decoupled": False}),
+        ({"max_trust_ratio": 0.5}, {"limit": 0.5}),
+    ],
+)
+def test_each_lamb_option_acts_on_8bit_state(device, option, change):
+    (param,) = parameters([(8192,)], device)
+    optimizer = optim.LAMB8bit([param], 0.02, weight_decay=0.1, **option)
+    moved = movement(train(optimizer, range(5)))
+    with_it, without = (
+        error(moved, movement_by(rule, parameters([(8192,)], dtype=torch.float64), range(5)))
+        for rule in (lamb_rule(**change), lamb_rule())
+    )
+    assert optimizer.state[param]["state1"].dtype == torch.uint8
+    assert with_it < 0.02 and without > 3 * with_it
+
+
+def test_decay_comes_before_the_update(device):
+    params = [nn.Parameter(torch.ones(size, device=device)) for size in (1, 4096)]
+    for param in params:
+        param.grad = torch.ones_like(param)
+    optim.AdamW8bit(params, lr=0.1, weight_decay=0.5).step()
+    assert torch.cat(params).tolist() == pytest.approx([0.85] * 4097, rel=1e-6)
+
+
+def test_a_regression_whose_gradients_span_six_decades(device):
+    sizes = torch.logspace(-6, 0, 64, device=device)[:, None]
+    x, solution = torch.randn(256, 64, device=device), torch.randn(64, 64, device=device)
+
+    def losses(kind):
+        weight = nn.Parameter(torch.zeros_like(solution))
+        optimizer, history = kind([weight], lr=0.01), []
+        for _ in range(500):
+            miss = (weight.detach() - solution) @ x.T
+            weight.grad = sizes * (miss @ x) / len(x)
+            optimizer.step()
+            history.append(miss.square().mean())
+        return torch.stack(history)
+
+    ours, theirs = losses(optim.AdamW8bit), losses(torch.optim.AdamW)
+    assert theirs[-1] < 0.02 * theirs[0] and (ours / theirs - 1).abs().max() < 0.1
 
 
 def test_state_is_small_and_has_the_peers_names(device):
@@ -158,10 +211,10 @@ def test_grad_scaler(device, unscale_first):
 def test_stochastic_rounding(device):
     def run(**arguments):
         params = [nn.Parameter(torch.ones(4096, device=device).bfloat16()) for _ in range(2)]
-        optimizer = optim.Adam8bit(params, lr=1e-3, **arguments)
+        optimizer = optim.Adam8bit(params, lr=1e-4, **arguments)
         for param in params:
             param.grad = torch.ones_like(param)
-        for _ in range(100):
+        for _ in range(1000):
             optimizer.step()
         return params
 
@@ -185,6 +238,29 @@ def test_scheduler(device, tensor_lr):
     lr = torch.tensor(0.1, device=device) if tensor_lr else 0.1
     ours = run(optim.AdamW8bit, parameters(device=device), lr, optim_bits=32)
     assert error(ours, run(torch.optim.AdamW, parameters(dtype=torch.float64), 0.1)) < 1e-4
+
+
+def test_a_new_rate_at_every_step_acts_and_adds_no_work(device):
+    params = parameters([(5000,)], device)
+    optimizer, theirs = optim.AdamW8bit(params), torch.optim.AdamW(parameters([(5000,)]))
+    train(optimizer, [0])
+    train(theirs, [0])
+
+    def calls_in_a_step():
+        profile = cProfile.Profile()
+        profile.runcall(optimizer.step)
+        return sum(each.callcount for each in profile.getstats())
+
+    counts = []
+    for step in range(1, 51):
+        if step > 2:
+            for each in optimizer, theirs:
+                each.param_groups[0]["lr"] = 0.5 / step
+        set_gradients(params, step)
+        counts.append(calls_in_a_step())
+        expected = train(theirs, [step])
+    assert statistics.median(counts[2:]) <= counts[1]
+    assert error(movement(params), movement(expected)) < 0.05
 
 
 def test_closure_missing_gradients_and_versions(device):

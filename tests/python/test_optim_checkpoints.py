@@ -3,6 +3,9 @@
 import copy
 import functools
 import io
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -47,13 +50,46 @@ def test_resume_equals_an_unbroken_run(device, name):
     params = train(first, range(3))
     twin = copy.deepcopy(first)
     saved = through_a_file(first.state_dict())
-    del saved["param_groups"][0]["skip_zeros"]  # as if it were newer than the checkpoint
     resumed = type(first)(params)
     resumed.load_state_dict(saved)
     for optimizer in resumed, twin:
         assert all_equal(train(optimizer, range(3, 6)), expected)
         assert all_equal(state_tensors(optimizer), state_tensors(unbroken))
     assert all(state["step"] == 3 for state in saved["state"].values())
+
+
+RESUME = """
+import sys, torch
+sys.path.append(sys.argv[2])
+from quaver.torch import optim
+from reference import train
+
+results = []
+for params, saved in torch.load(sys.argv[1], weights_only=True):
+    optimizer = optim.AdamW8bit(params, offload=True)
+    optimizer.load_state_dict(saved)
+    results.append((train(optimizer, range(5, 10)), optimizer.state_dict()["state"]))
+torch.save(results, sys.argv[1])
+"""
+
+
+def test_a_new_process_resumes_also_from_before_an_option_existed(device, tmp_path):
+    params = parameters([(100,), (4096,), (4097,)], device, torch.bfloat16)
+    optimizer, path = optim.AdamW8bit(params, lr=0.05, offload=True), tmp_path / "run.pt"
+    train(optimizer, range(5))
+    halfway = params, optimizer.state_dict()
+    older = copy.deepcopy(halfway)
+    for option in "stochastic_rounding", "skip_zeros", "maximize":
+        del older[1]["param_groups"][0][option]
+    torch.save([halfway, older], path)
+    subprocess.run([sys.executable, "-c", RESUME, path, Path(__file__).parent], check=True)
+    train(optimizer, range(5, 10))
+    for resumed, states in torch.load(path, weights_only=True):
+        assert all_equal(resumed, params)
+        assert (states[2]["state1"].dtype, states[2]["absmax1"].dtype) == (
+            torch.uint8,
+            torch.float32,
+        )
 
 
 def test_load_hooks_run():

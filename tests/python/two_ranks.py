@@ -343,6 +343,30 @@ def fsdp_resumes_into_a_meta_model(mesh, folder):
     assert all_equal(*(gathered(each.state_dict().values()) for each in (model, fresh)))
 
 
+def fsdp_with_adamw_on_uneven_shards(mesh, folder):
+    def started(**options):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(64, 129, bias=False))
+        if options:
+            shard(model, mesh, **options)
+        return model, optim.AdamW8bit(model.parameters(), lr=0.01)
+
+    single, optimizer = started()
+    start = single[0].weight.detach().clone()
+    fit(single, optimizer, range(4), on_both_ranks=False)
+    for policy in fsdp.OffloadPolicy(), fsdp.CPUOffloadPolicy(pin_memory=False):
+        place = folder / type(policy).__name__
+        model, optimizer = started(offload_policy=policy)
+        fit(model, optimizer, range(2))
+        save(model, optimizer, place)
+        model, optimizer = started(offload_policy=policy)
+        fit(model, load(model, optimizer, place), range(2, 4))
+        assert optimizer.state[model[0].weight]["state1"].dtype == torch.uint8
+        (weight,) = gathered(model.parameters())
+        for rows in slice(65), slice(65, None):
+            assert error((weight - start)[rows], (single[0].weight - start)[rows]) < 0.05
+
+
 def fsdp_loads_whole_and_float_checkpoints(mesh, folder):
     source = nn.Sequential(nn.Linear(64, 33))
     int8, x = qt.quantize_(copy.deepcopy(source)), torch.randn(3, 64)
@@ -372,6 +396,7 @@ CPU_ONLY = (
     fsdp_with_half_adapters,
     fsdp_with_mixed_precision_and_recomputation,
     fsdp_resumes_into_a_meta_model,
+    fsdp_with_adamw_on_uneven_shards,
     fsdp_loads_whole_and_float_checkpoints,
 )
 CASES = {"cpu": RULE_CASES | {case.__name__: case for case in CPU_ONLY}, "cuda": RULE_CASES}
