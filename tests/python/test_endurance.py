@@ -66,43 +66,35 @@ def test_threads_share_a_weight(device, shares_context):
 
 
 def array_training(device):
-    """A step, the objects that it lends to the extension, and its count of steps."""
+    """A step, a refused call, the objects that they lend to the extension, and the step count."""
 
     def placed(*shape):
         return gaussian(*shape) if device == "cpu" else quaver.asarray(gaussian(*shape)).to(device)
 
-    x, head, weight = placed(2, 8), placed(4, 16), quaver.Int8Weight.quantize(placed(16, 8))
-    optimizer = quaver.Optimizer([head], min_8bit_size=0)
+    param, weight = placed(2, 8), quaver.Int8Weight.quantize(placed(8, 8))
+    optimizer = quaver.Optimizer([param], min_8bit_size=0)
+    misfit, state = placed(2, 3), optimizer.state[0]
 
     def step():
-        hidden = quaver.int8_linear(x, weight, mode="llm_int8")
-        grad, _ = quaver.dense_backward_weight(quaver.dense(hidden, head), hidden)
-        optimizer.step([grad], max_grad_norm=1.0)
-        with contextlib.suppress(errors.ShapeError):
-            quaver.int8_linear(grad.numpy() if device == "cpu" else grad, weight)
+        optimizer.step([quaver.int8_linear(param, weight, mode="llm_int8")], max_grad_norm=1.0)
 
-    state = optimizer.state[0]
-    return step, [x, head, weight, *state.values()], lambda: int(state["step"].numpy())
+    lent = param, weight, misfit, *state.values()
+    return step, lambda: quaver.int8_linear(misfit, weight), lent, lambda: state["step"].numpy()
 
 
 def torch_training(device):
-    layers = qt.FusedDense(8, 8, activation="relu"), qt.Int8Linear(8, 4, mode="llm_int8")
-    model, x = torch.nn.Sequential(*layers).to(device), torch.randn(2, 8, device=device)
-    optimizer = qt.optim.AdamW8bit(model[0].parameters(), min_8bit_size=0, max_grad_norm=1.0)
-    model[1].requires_grad_(False)
+    layer = qt.Int8Linear(8, 8, device=device, mode="llm_int8", activation="relu")
+    layer.bias.requires_grad_(False)
+    param, misfit = torch.randn(2, 8, device=device, requires_grad=True), torch.ones(3).to(device)
+    optimizer = qt.optim.AdamW8bit([param], min_8bit_size=0, max_grad_norm=1.0)
 
     def step():
-        y = model(x)
-        y.backward(y.detach())
+        y = layer(param)
+        (param.grad,) = torch.autograd.grad(y, param, y)
         optimizer.step()
-        model[0].weight.grad = model[0].bias.grad = None
-        with contextlib.suppress(errors.ShapeError):
-            model[1](y.detach())
 
-    def count():
-        return int(optimizer.state[model[0].weight]["step"])
-
-    return step, [x, *model.parameters(), *model.buffers()], count
+    lent = param, misfit, *layer.parameters(), *layer.buffers()
+    return step, lambda: layer(misfit), lent, lambda: optimizer.state[param]["step"]
 
 
 def resident_bytes():
@@ -113,12 +105,15 @@ def resident_bytes():
 @pytest.mark.parametrize("steps", [1000, pytest.param(SOAK_STEPS, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("training", [array_training, torch_training])
 def test_memory_stays_flat(device, training, steps):
-    step, lent, count = training(device)
-    warm_up = steps // 10
+    step, refused, lent, count = training(device)
+    warm_up = steps // 20
 
     def usage_after(steps):
         for _ in range(steps):
             step()
+        for _ in range(steps // 4):
+            with contextlib.suppress(errors.ShapeError):
+                refused()
         gc.collect()
         clear_attribute_cache()  # it keeps up to 4096 of the names that C has looked up
         on_gpu = torch.cuda.memory_allocated() if device == "cuda" else 0

@@ -24,8 +24,11 @@ def exact_output(layer, x):
 
 def test_a_layer_of_one_weight(device, mode):
     layer = qt.Int8Linear(1, 1, device=device, mode=mode)
+    layer.load_state_dict(
+        {"weight": torch.tensor([[0.5]]), "bias": torch.tensor([0.25])}, strict=False
+    )
     x = torch.tensor([3.0], device=device).half()
-    assert error(layer(x), exact_output(layer, x)) < TOLERANCE[x.dtype]
+    assert layer(x).tolist() == pytest.approx([1.75], rel=TOLERANCE[x.dtype])
     assert torch.equal(layer(x), layer(x[None])[0])
 
 

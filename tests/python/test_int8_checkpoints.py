@@ -78,6 +78,7 @@ assert y.isfinite().all() and torch.equal(model(x), y)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the resident size from /proc")
 def test_saving_eight_large_layers_takes_the_memory_of_one_at_most(device, tmp_path):
     path = tmp_path / "model.safetensors"

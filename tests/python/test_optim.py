@@ -130,7 +130,7 @@ def test_decay_comes_before_the_update(device):
 
 def test_a_regression_whose_gradients_span_six_decades(device):
     sizes = torch.logspace(-6, 0, 64, device=device)[:, None]
-    x, solution = torch.randn(256, 64, device=device), torch.randn(64, 64, device=device)
+    x, solution = torch.randn(256, 64).to(device), torch.randn(64, 64).to(device)
 
     def losses(kind):
         weight = nn.Parameter(torch.zeros_like(solution))

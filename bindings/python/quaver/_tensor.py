@@ -173,7 +173,8 @@ def asarray(array: Array) -> Tensor:
         raise DTypeError(f"expected an array that speaks DLPack, got {type(array).__name__}")
     holds_bf16 = read_only = False
     if isinstance(source, np.ndarray):
-        holds_bf16, read_only = source.dtype.name == "bfloat16", not source.flags.writeable
+        holds_bf16 = source.dtype.type.__name__ == "bfloat16"  # dtype.name runs Python
+        read_only = not source.flags.writeable
         source = source.view(np.uint16) if holds_bf16 else source
     kind, index = source.__dlpack_device__()
     context = context_for(f"cuda:{index}") if kind == _DLPACK_CUDA else None
