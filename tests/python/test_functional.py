@@ -59,13 +59,20 @@ def test_views_parameters_and_subclasses_are_read(reading, device, dtype):
         (lambda: torch.ones(2, dtype=torch.float64), errors.DTypeError, "bias is float64"),
         (lambda: torch.ones(2, device="meta"), errors.DeviceError, "bias is on meta"),
         (lambda: torch.ones(2).to_sparse(), errors.ArgumentError, "bias is sparse"),
-        (lambda: torch.full((2,), 1j).conj().imag, errors.ArgumentError, "bias is .*negated"),
         (lambda: torch.ones(3), errors.ShapeError, "bias"),
     ],
 )
 def test_unreadable_tensors_are_named(reading, make, kind, cause):
     with pytest.raises(kind, match=cause):
         ops.dense(torch.ones(1, 2), torch.ones(2, 2), make())
+
+
+@pytest.mark.parametrize("module", [quaver, ops])
+def test_a_lazily_negated_view_is_refused(reading, module):
+    negated = torch.full((2,), 1j).conj().imag
+    for view in negated, negated[0], negated.unsqueeze(-1):
+        with pytest.raises(errors.ArgumentError, match="negated"):
+            module.activate(view, "relu")
 
 
 def test_thread_count_changes_no_bit():

@@ -38,7 +38,10 @@ bool is_plain_torch_tensor(PyObject *object) {
 /* DLPack can't say that z.conj().imag is negated. Such a view skips every other value in memory,
  * so most tensors needn't be asked. */
 static bool may_be_negated(PyObject *tensor, const qv_tensor_info *info) {
-    if (info->rank > 0 && (!info->strides || info->strides[info->rank - 1] == 1)) return false;
+    int32_t last = info->rank - 1;
+    if (last >= 0 && info->shape[last] > 1 && (!info->strides || info->strides[last] == 1)) {
+        return false;
+    }
     PyObject *negated = PyObject_CallMethod(tensor, "is_neg", NULL);
     Py_XDECREF(negated);
     return negated != Py_False;

@@ -12,7 +12,7 @@ from numpy.typing import DTypeLike, NDArray
 from quaver import _native
 from quaver._context import Context, context_for
 from quaver._names import DTYPE_SIZES, DTYPES, device_name, dtype_index, parse_device
-from quaver.errors import DeviceError, DTypeError
+from quaver.errors import ArgumentError, DeviceError, DTypeError
 
 _DLPACK_CPU, _DLPACK_CUDA = 1, 2
 _DLPACK_DEFAULT_STREAM, _DLPACK_NO_SYNC = 1, -1
@@ -176,6 +176,8 @@ def asarray(array: Array) -> Tensor:
         holds_bf16 = source.dtype.type.__name__ == "bfloat16"  # dtype.name runs Python
         read_only = not source.flags.writeable
         source = source.view(np.uint16) if holds_bf16 else source
+    elif hasattr(source, "is_neg") and source.is_neg():  # torch would export it without its sign
+        raise ArgumentError("the tensor is lazily negated; call resolve_neg() on it first")
     kind, index = source.__dlpack_device__()
     context = context_for(f"cuda:{index}") if kind == _DLPACK_CUDA else None
     stream = _dlpack_stream(context) if context else None
