@@ -34,7 +34,7 @@ export type WorkerReply = { result: number } | { failure: string };
 export const nodeBuiltin: NodeJS.Process["getBuiltinModule"] | undefined =
   typeof process === "object" ? (process as Partial<NodeJS.Process>).getBuiltinModule : undefined;
 
-export function describeError(error: unknown): string {
+export function messageOf(error: unknown): string {
   return error instanceof Error ? error.message : String(error);
 }
 

@@ -1,11 +1,10 @@
 /** Loads the plain or the threaded module. docs/wasm.md describes both. */
-import { describeError, instantiate, nodeBuiltin } from "./instance.js";
+import { instantiate, messageOf, nodeBuiltin } from "./instance.js";
 import type { WasmExports } from "./instance.js";
 import { compile, WasmLoadError } from "./source.js";
 import { Thread } from "./threads.js";
 
 export { WasmLoadError };
-export type { WasmExports };
 
 export interface LoadOptions {
   /** The caller's thread included. Default: the processors, up to 4. */
@@ -17,7 +16,7 @@ export interface LoadOptions {
   /** The most that the memory may grow to. Default: 4 GiB, or what the engine grants. */
   maximumBytes?: number | undefined;
   /** Refuse a module of any other version. */
-  version?: string | undefined;
+  version: string;
 }
 
 /** Only one thread at a time may be in any of the exports, malloc and free included. */
@@ -25,9 +24,6 @@ export interface WasmModule {
   readonly exports: WasmExports;
   /** Any call may grow it, which outdates the views of its buffer. */
   readonly memory: WebAssembly.Memory;
-  readonly maximumBytes: number;
-  /** How many threads really compute, the caller's included. */
-  readonly threads: number;
   readonly whyFewerThreads: string | undefined;
   /** In the threaded module: calls an export on a worker that is kept for this. */
   readonly runOnWorker: ((name: string, argument: number) => Promise<number>) | undefined;
@@ -43,23 +39,18 @@ const THREAD_LOCAL_BYTES = 4 << 10;
 const DEFAULT_THREADS = 4;
 const MOST_THREADS = 256;
 
-interface Heap {
+interface Instance {
   memory: WebAssembly.Memory;
-  maximumBytes: number;
-}
-
-interface Instance extends Heap {
   module: WebAssembly.Module;
   exports: WasmExports;
 }
 
 /** An engine reserves a shared memory's whole maximum at once, which a phone may refuse. */
-function reserve(maximumBytes: number | undefined, shared: boolean): Heap {
+function reserve(maximumBytes: number | undefined, shared: boolean): WebAssembly.Memory {
   let maximum = Math.min(Math.floor((maximumBytes ?? Infinity) / PAGE_BYTES), MOST_PAGES);
   for (; ; maximum >>= 1) {
     try {
-      const memory = new WebAssembly.Memory({ initial: INITIAL_PAGES, maximum, shared });
-      return { memory, maximumBytes: maximum * PAGE_BYTES };
+      return new WebAssembly.Memory({ initial: INITIAL_PAGES, maximum, shared });
     } catch (error) {
       if (maximum < 2 * INITIAL_PAGES) throw error;
     }
@@ -74,38 +65,42 @@ function versionOf({ exports, memory }: Instance): string {
 /** After a failure, the browser's cached copy may be what is wrong. */
 let cache: RequestCache = "default";
 
-async function open(url: URL | string, heap: Heap, version: string | undefined): Promise<Instance> {
+async function open(
+  url: URL | string,
+  memory: WebAssembly.Memory,
+  version: string,
+): Promise<Instance> {
   try {
     const module = await compile(url, cache);
-    const instance = { ...heap, module, exports: await instantiate(module, heap.memory) };
+    const instance = { memory, module, exports: await instantiate(module, memory) };
     instance.exports._initialize();
     const found = versionOf(instance);
-    if (found !== (version ?? found))
-      throw new WasmLoadError(url, `it is from Quaver ${found}, not ${String(version)}`);
+    if (found !== version)
+      throw new WasmLoadError(url, `it is from Quaver ${found}, not ${version}`);
     return instance;
   } catch (error) {
     cache = "reload";
     if (error instanceof WasmLoadError) throw error;
-    const reason = `it is another module, or from another version (${describeError(error)})`;
+    const reason = `it is another module, or from another version (${messageOf(error)})`;
     throw new WasmLoadError(url, reason, error);
   }
 }
 
 async function loadPlain(options: LoadOptions, whyFewerThreads?: string): Promise<WasmModule> {
   const url = options.url ?? new URL("./quaver.wasm", import.meta.url);
-  let heap: Heap;
+  let memory: WebAssembly.Memory;
   try {
-    heap = reserve(options.maximumBytes, false);
+    memory = reserve(options.maximumBytes, false);
   } catch (error) {
-    throw new WasmLoadError(url, `there is no memory for it (${describeError(error)})`, error);
+    throw new WasmLoadError(url, `there is no memory for it (${messageOf(error)})`, error);
   }
-  const { exports } = await open(url, heap, options.version);
+  const { exports } = await open(url, memory, options.version);
   const close = (): void => undefined;
-  return { ...heap, exports, threads: 1, whyFewerThreads, runOnWorker: undefined, close };
+  return { memory, exports, whyFewerThreads, runOnWorker: undefined, close };
 }
 
 async function withThreads(instance: Instance, wanted: number): Promise<WasmModule> {
-  const { module, exports, memory, maximumBytes } = instance;
+  const { module, exports, memory } = instance;
   const threads: Thread[] = [];
   const allocateStack = (): number => {
     const bottom = exports.malloc(STACK_BYTES + THREAD_LOCAL_BYTES + 16) >>> 0;
@@ -134,9 +129,7 @@ async function withThreads(instance: Instance, wanted: number): Promise<WasmModu
   return {
     exports,
     memory,
-    maximumBytes,
-    threads: wanted - failures.length,
-    whyFewerThreads: failures[0] && describeError(failures[0].reason),
+    whyFewerThreads: failures[0] && messageOf(failures[0].reason),
     runOnWorker: failures.length < starts.length ? runOnWorker : undefined,
     close: () => {
       for (const thread of threads) thread.close();
@@ -161,7 +154,7 @@ function defaultThreads(): number {
 }
 
 /** Makes a new instance each time, so a call that has failed can be tried again. */
-export async function loadModule(options: LoadOptions = {}): Promise<WasmModule> {
+export async function loadModule(options: LoadOptions): Promise<WasmModule> {
   const { threads = defaultThreads(), maximumBytes = Infinity } = options;
   if (!Number.isInteger(threads) || threads < 1 || threads > MOST_THREADS)
     throw new RangeError(`threads is ${String(threads)}; expected a whole number from 1 to 256`);
@@ -171,12 +164,12 @@ export async function loadModule(options: LoadOptions = {}): Promise<WasmModule>
 
   const obstacle = whyNoThreads(options);
   if (obstacle) return loadPlain(options, obstacle);
-  let heap: Heap;
+  let memory: WebAssembly.Memory;
   try {
-    heap = reserve(maximumBytes, true);
+    memory = reserve(maximumBytes, true);
   } catch (error) {
-    return loadPlain(options, `there is no shared memory (${describeError(error)})`);
+    return loadPlain(options, `there is no shared memory (${messageOf(error)})`);
   }
   const url = options.threadsUrl ?? new URL("./quaver-threads.wasm", import.meta.url);
-  return withThreads(await open(url, heap, options.version), threads);
+  return withThreads(await open(url, memory, options.version), threads);
 }

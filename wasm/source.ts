@@ -1,5 +1,5 @@
 /** Fetches and compiles a module, and says what is wrong with one that won't do. */
-import { describeError, nodeBuiltin } from "./instance.js";
+import { messageOf, nodeBuiltin } from "./instance.js";
 
 export class WasmLoadError extends Error {
   override readonly name = "WasmLoadError";
@@ -33,7 +33,7 @@ export async function compile(url: URL | string, cache: RequestCache): Promise<W
   if (typeof WebAssembly !== "object" || !WebAssembly.validate(new Uint8Array(SIMD_PROBE)))
     throw new WasmLoadError(url, "this engine has no WebAssembly with SIMD128");
   const bytes = await read(url, cache).catch((error: unknown) => {
-    throw new WasmLoadError(url, describeError(error), error);
+    throw new WasmLoadError(url, messageOf(error), error);
   });
   const start = new TextDecoder().decode(bytes.subarray(0, 256));
   if (start.trimStart().startsWith("<"))
@@ -41,7 +41,7 @@ export async function compile(url: URL | string, cache: RequestCache): Promise<W
   if (!start.startsWith(MAGIC))
     throw new WasmLoadError(url, `its ${String(bytes.length)} bytes aren't WebAssembly`);
   return WebAssembly.compile(bytes).catch((error: unknown) => {
-    const reason = `it is truncated, damaged or forbidden here (${describeError(error)})`;
+    const reason = `it is truncated, damaged or forbidden here (${messageOf(error)})`;
     throw new WasmLoadError(url, reason, error);
   });
 }

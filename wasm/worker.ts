@@ -1,5 +1,5 @@
 /** A worker's script: it joins the pool, or makes the calls that it is sent. */
-import { describeError, instantiate, nodeBuiltin } from "./instance.js";
+import { instantiate, messageOf, nodeBuiltin } from "./instance.js";
 import type { WasmExports, WorkerCall, WorkerReply, WorkerSetup } from "./instance.js";
 
 interface Port {
@@ -25,6 +25,6 @@ async function answer(message: WorkerSetup | WorkerCall): Promise<void> {
 
 port.onmessage = ({ data }) => {
   answer(data).catch((error: unknown) => {
-    port.postMessage({ failure: describeError(error) });
+    port.postMessage({ failure: messageOf(error) });
   });
 };

@@ -7,11 +7,12 @@ if not for_wasm
     'quaver',
     js_bridge_sources,
     'native/addon.c',
+    'native/ledger.c',
     name_prefix: '',
     name_suffix: 'node',
     c_args: ['-isystem', meson.project_source_root() / 'node_modules/node-api-headers/include'],
     build_rpath: '$ORIGIN', # the package is copied from the build folder
-    dependencies: quaver_dep,
+    dependencies: [quaver_dep, threads],
     gnu_symbol_visibility: 'hidden',
     build_by_default: false,
   )

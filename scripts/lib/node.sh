@@ -45,6 +45,7 @@ build_npm_package() {
     compile_typescript
     build_wasm
     install -m 644 build/wasm/wasm/quaver{,-threads}.wasm dist/js/wasm
+    print_wasm_notices >dist/js/wasm/NOTICES
     (($#)) || return 0
 
     local built=build/$1 native

@@ -69,3 +69,11 @@ build_wasm() {
         "$tests" -Dpkg_config_path="$wasm_cmocka"
     CPATH='' PATH=$wasm_path compile wasm "${@:-modules}"
 }
+
+# The licences of what the toolchain links into the modules, which have to travel with them.
+print_wasm_notices() {
+    local home
+    home=$(PATH=$wasm_path em-config EMSCRIPTEN_ROOT)
+    printf '%s\n\n' "The modules hold parts of Emscripten's system libraries and of musl, on these terms."
+    cat "$home/LICENSE" "$home/system/lib/libc/musl/COPYRIGHT"
+}

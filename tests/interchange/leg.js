@@ -7,10 +7,10 @@ const STEPS = 5;
 export async function leg(options, start) {
   const qv = await init(options);
   const file = qv.deserialize(Uint8Array.from(start));
-  const [body, head] = [file.int8Linear("body"), file.fusedDense("head")];
-  const optimizer = file.optimizer({ head });
-  const hidden = body.forward(file.tensor("x"));
-  const [logits, targets] = [head.forward(hidden), file.tensor("targets")];
+  const [body, head] = [file.loadInt8Layer("body"), file.loadDenseLayer("head")];
+  const optimizer = file.loadOptimizer({ head });
+  const hidden = body.forward(file.load("x"));
+  const [logits, targets] = [head.forward(hidden), file.load("targets")];
   for (let step = 0; step < STEPS; step++) {
     const pass = head.forwardSaving(hidden);
     const { gradLogits } = qv.crossEntropyWithGrad(pass.y, targets);

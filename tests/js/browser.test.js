@@ -1,12 +1,11 @@
 // The suite in Chromium, and the ways in which a page can make loading fail.
 import assert from "node:assert/strict";
-import { readFileSync } from "node:fs";
 import { after, test } from "node:test";
 
 import { names } from "./suite/index.js";
 import { launch } from "./support/browser.js";
+import { wrongModules } from "./support/modules.js";
 import { openPage } from "./support/page.js";
-import { root } from "./support/project.js";
 
 const browser = await launch();
 const plain = await openPage(browser);
@@ -53,20 +52,8 @@ test("workers that can't start leave one thread and a note", async (t) => {
 test("a wrong answer for the module names its URL and cause, and a retry works", async (t) => {
   const page = await openPage(browser);
   t.after(page.close);
-  const module = readFileSync(`${root}/dist/js/wasm/quaver.wasm`);
   const { version } = await scene(plain, "forward");
-  const other = version.replace(/\d/g, "9");
-  const answers = [
-    [{ type: "text/html", body: "<!doctype html><title>App</title>" }, /HTML page/],
-    [{ status: 404 }, /404/],
-    [{ body: module.subarray(0, 5000) }, /truncated/],
-    [
-      { body: Buffer.from(module.toString("latin1").replaceAll(version, other), "latin1") },
-      new RegExp(`from Quaver ${other}`),
-    ],
-    [{ body: Buffer.from("\0asm\x01\0\0\0") }, /another module/],
-  ];
-  for (const [answer, cause] of answers) {
+  for (const [answer, cause] of [...wrongModules, [{ status: 404 }, /404/]]) {
     page.site.intercept = (pathname) => (pathname.endsWith(".wasm") ? answer : undefined);
     const { name, message, url } = await scene(page, "forward");
     assert.deepEqual([name, url], ["LoadError", `${page.site.url}/dist/js/wasm/quaver.wasm`]);

@@ -5,7 +5,8 @@ import path from "node:path";
 import { after, test } from "node:test";
 
 import { launch } from "./support/browser.js";
-import { examples } from "./support/examples.js";
+import { examplesOf, PAGES } from "./support/examples.js";
+import { wrongModules } from "./support/modules.js";
 import { execute, root, runScript, scratchFolder } from "./support/project.js";
 import { serve } from "./support/server.js";
 
@@ -14,6 +15,7 @@ after(() => browser.close());
 
 // A build from git makes an environment of its own, unless it is lent one.
 const env = { ...process.env, QUAVER_VENV: process.env.QUAVER_VENV ?? path.join(root, ".venv") };
+const DONE = '{"learnt":true,"state":"U8","resumed":true}';
 const tool = (name) => path.join(root, "node_modules/.bin", name);
 
 /** A PATH with everything on this one but the programs whose names match. */
@@ -62,8 +64,8 @@ async function checkInNode(cwd) {
     ["{}", "native"],
     ['{ engine: "wasm" }', "wasm"],
   ]) {
-    const script = `import { report } from "./report.js"; console.log(await report(${options}));`;
-    assert.equal(await runScript(script, { cwd }), `${engine} on 2 threads: 0,8`);
+    const script = `import { report } from "./report.js"; console.log(await report(${options}, "model.safetensors"));`;
+    assert.equal(await runScript(script, { cwd }), `${engine} on 2 threads: ${DONE}`);
   }
 }
 
@@ -80,7 +82,7 @@ async function checkInVite(cwd) {
       for (const id of ["#page", "#worker"])
         assert.equal(
           await page.locator(`${id}:not(:empty)`).textContent(),
-          `wasm on ${threads} threads: 0,8`,
+          `wasm on ${threads} threads: ${DONE}`,
         );
     } finally {
       await page.close().finally(site.close);
@@ -88,8 +90,39 @@ async function checkInVite(cwd) {
   }
 }
 
+/** After `checkInVite`: its server gives the production build something else for the module. */
+async function checkWrongModules(cwd) {
+  const site = await serve(path.join(cwd, "dist"));
+  const page = await browser.newPage();
+  const origins = new Set();
+  page.context().on("request", (request) => origins.add(new URL(request.url()).origin));
+  try {
+    for (const [answer, cause] of wrongModules) {
+      site.intercept = (pathname) => (pathname.endsWith(".wasm") ? answer : undefined);
+      await page.goto(site.url);
+      const text = await page.locator("#page:not(:empty)").textContent();
+      assert.match(text, new RegExp(`^LoadError: .* ${site.url}/assets/quaver-.*\\.wasm: `));
+      assert.match(text, cause);
+    }
+    site.intercept = undefined;
+    await page.evaluate(() => window.retry());
+    assert.equal(await page.locator("#page").textContent(), `wasm on 1 threads: ${DONE}`);
+    assert.deepEqual([...origins], [site.url]);
+  } finally {
+    await page.close().finally(site.close);
+  }
+}
+
+function checkLicences(cwd) {
+  const read = (name) => fs.readFileSync(path.join(cwd, "node_modules/quaver", name), "utf8");
+  assert.equal(JSON.parse(read("package.json")).license, "MIT");
+  assert.match(read("LICENSE"), /MIT/);
+  for (const holder of [/Emscripten authors/, /Rich Felker/])
+    assert.match(read("dist/js/wasm/NOTICES"), holder);
+}
+
 async function checkTypes(cwd) {
-  const programs = examples.map(({ source }, index) => {
+  const programs = PAGES.flatMap(examplesOf).map(({ source }, index) => {
     fs.writeFileSync(path.join(cwd, `example${index}.ts`), source);
     return `example${index}.ts`;
   });
@@ -109,7 +142,9 @@ test("the tarball installs without a compiler, and runs in Node, TypeScript and 
   const cwd = await install(path.join(folder, fs.readdirSync(folder)[0]), { PATH });
   await checkInNode(cwd);
   await checkInVite(cwd);
+  await checkWrongModules(cwd);
   await checkTypes(cwd);
+  checkLicences(cwd);
 });
 
 test("a git URL names a tool that is missing", async () => {
@@ -124,4 +159,5 @@ test("a git URL builds both engines, and runs in Node and Vite", async () => {
   const cwd = await install(await gitUrl());
   await checkInNode(cwd);
   await checkInVite(cwd);
+  checkLicences(cwd);
 });

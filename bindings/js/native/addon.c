@@ -1,54 +1,58 @@
-/* The Node-API addon: qv_js_call on this thread, or on one of libuv's. */
-#define NAPI_VERSION 8
+/* The Node-API addon: qv_js_call on this thread, or on one of libuv's.
+ * Values are copied, so no buffer is external, which Electron forbids, and none has a finalizer. */
+#define NAPI_VERSION 6 /* for instance data */
+#define NODE_API_NO_EXTERNAL_BUFFERS_ALLOWED
 #include <node_api.h>
 #include <stdlib.h>
 
-#include "bridge.h"
+#include "ledger.h"
 
 enum { REQUEST, REPLY, PAYLOAD, ARGUMENTS };
 
+/* Any call that fails may have left an exception, which then is the cause. */
 static napi_value fail(napi_env env, const char *cause) {
-    (void)napi_throw_error(env, NULL, cause);
+    bool pending = false;
+    if (napi_is_exception_pending(env, &pending) == napi_ok && !pending)
+        (void)napi_throw_error(env, NULL, cause);
     return NULL;
 }
 
-static bool read_array(napi_env env, napi_value value, napi_typedarray_type wanted, void **data,
-                       size_t *length) {
+static bool read_words(napi_env env, napi_value value, void **data, size_t *length) {
     napi_typedarray_type type;
     return napi_get_typedarray_info(env, value, &type, length, data, NULL, NULL) == napi_ok &&
-           type == wanted;
+           type == napi_float64_array;
 }
 
-/* The arguments are two Float64Arrays and, optionally, a Uint8Array. */
+/* The arguments are two Float64Arrays, and a DataView or undefined. */
 static bool read_message(napi_env env, napi_callback_info info, napi_value arguments[ARGUMENTS],
                          qv_js_message *message) {
     size_t count = ARGUMENTS;
-    void *request, *reply;
+    void *request, *reply, *owner;
+    napi_valuetype payload;
     *message = (qv_js_message){0};
-    if (napi_get_cb_info(env, info, &count, arguments, NULL, NULL) != napi_ok ||
-        !read_array(env, arguments[REQUEST], napi_float64_array, &request,
-                    &message->request_words) ||
-        !read_array(env, arguments[REPLY], napi_float64_array, &reply, &message->reply_capacity))
+    if (napi_get_cb_info(env, info, &count, arguments, NULL, &owner) != napi_ok ||
+        !read_words(env, arguments[REQUEST], &request, &message->request_words) ||
+        !read_words(env, arguments[REPLY], &reply, &message->reply_capacity) ||
+        napi_typeof(env, arguments[PAYLOAD], &payload) != napi_ok)
         return false;
     message->request = request;
     message->reply = reply;
-    return count <= PAYLOAD || read_array(env, arguments[PAYLOAD], napi_uint8_array,
-                                          &message->payload, &message->payload_bytes);
-}
-
-static napi_value number(napi_env env, size_t value) {
-    napi_value result = NULL;
-    (void)napi_create_double(env, (double)value, &result);
-    return result;
+    message->owner = owner;
+    return payload == napi_undefined ||
+           napi_get_dataview_info(env, arguments[PAYLOAD], &message->payload_bytes,
+                                  &message->payload, NULL, NULL) == napi_ok;
 }
 
 static napi_value call(napi_env env, napi_callback_info info) {
-    napi_value arguments[ARGUMENTS];
+    napi_value arguments[ARGUMENTS], length;
     qv_js_message message;
     if (!read_message(env, info, arguments, &message)) return fail(env, "expected typed arrays");
-    return number(env, qv_js_call(&message));
+    if (napi_create_double(env, (double)qv_js_call(&message), &length) != napi_ok)
+        return fail(env, "Node refused the call's result");
+    return length;
 }
 
+/* The references keep the two arrays alive, and only the package can reach them to detach them. */
 typedef struct job {
     qv_js_message message;
     size_t reply_words;
@@ -63,14 +67,17 @@ static void run_job(napi_env env, void *data) {
     running->reply_words = qv_js_call(&running->message);
 }
 
+/* A job that never ran gives no words. While the environment ends, resolving fails harmlessly. */
 static void finish_job(napi_env env, napi_status status, void *data) {
-    (void)status; /* nothing cancels a job */
+    (void)status;
     job *done = data;
-    if (done->promise)
-        (void)napi_resolve_deferred(env, done->promise, number(env, done->reply_words));
+    napi_value length;
+    if (done->promise && napi_create_double(env, (double)done->reply_words, &length) == napi_ok)
+        (void)napi_resolve_deferred(env, done->promise, length);
     if (done->request) (void)napi_delete_reference(env, done->request);
     if (done->reply) (void)napi_delete_reference(env, done->reply);
     if (done->work) (void)napi_delete_async_work(env, done->work);
+    js_ledger_release(done->message.owner);
     free(done);
 }
 
@@ -83,6 +90,7 @@ static napi_value call_async(napi_env env, napi_callback_info info) {
     job *made = calloc(1, sizeof *made);
     if (!made) return fail(env, "out of memory for an asynchronous call");
     made->message = message;
+    js_ledger_retain(message.owner);
     if (napi_create_reference(env, arguments[REQUEST], 1, &made->request) == napi_ok &&
         napi_create_reference(env, arguments[REPLY], 1, &made->reply) == napi_ok &&
         napi_create_string_utf8(env, "quaver", NAPI_AUTO_LENGTH, &name) == napi_ok &&
@@ -95,22 +103,40 @@ static napi_value call_async(napi_env env, napi_callback_info info) {
     return fail(env, "Node refused to start an asynchronous call");
 }
 
-/* Tells the garbage collector how much memory hangs on the handles. */
+/* Tells the garbage collector how much memory hangs on the handles. V8 aborts at a change that it
+ * finds absurd, so a block counts for at most 16 GiB, when it comes and when it goes. */
 static napi_value count_memory(napi_env env, napi_callback_info info) {
+    const double most = 0x1p34;
     size_t count = 1;
     napi_value argument;
-    int64_t change, total;
+    double change;
+    int64_t total;
     if (napi_get_cb_info(env, info, &count, &argument, NULL, NULL) != napi_ok ||
-        napi_get_value_int64(env, argument, &change) != napi_ok)
+        napi_get_value_double(env, argument, &change) != napi_ok)
         return fail(env, "expected a number of bytes");
-    (void)napi_adjust_external_memory(env, change, &total);
+    if (change > most) change = most;
+    if (change < -most) change = -most;
+    if (napi_adjust_external_memory(env, (int64_t)change, &total) != napi_ok)
+        return fail(env, "Node refused to count external memory");
     return NULL;
 }
 
+static void end_environment(napi_env env, void *owner, void *hint) {
+    (void)env, (void)hint;
+    js_ledger_release(owner);
+}
+
+/* Runs for each environment, such as a worker's. They share nothing but the library. */
 NAPI_MODULE_INIT() {
+    js_owner *owner = js_ledger_create();
+    if (!owner) return fail(env, "out of memory for the addon");
+    if (napi_set_instance_data(env, owner, end_environment, NULL) != napi_ok) {
+        js_ledger_release(owner);
+        return fail(env, "Node refused the addon's instance data");
+    }
     const napi_property_descriptor functions[] = {
-        {.utf8name = "call", .method = call},
-        {.utf8name = "callAsync", .method = call_async},
+        {.utf8name = "call", .method = call, .data = owner},
+        {.utf8name = "callAsync", .method = call_async, .data = owner},
         {.utf8name = "countMemory", .method = count_memory},
     };
     if (napi_define_properties(env, exports, sizeof functions / sizeof functions[0], functions) !=

@@ -12,7 +12,18 @@
 
 #include "quaver/status.h"
 
-/* engines/wasm.ts writes this as seven 32-bit words. */
+/* src/cell.ts has them in this order. */
+typedef enum js_kind { JS_CONTEXT, JS_TENSOR, JS_INT8_WEIGHT, JS_FILE, JS_WRITER } js_kind;
+
+void js_destroy(js_kind kind, void *handle);
+
+/* Hears of each handle that a command has made, and of each that one is about to destroy. */
+typedef struct js_owner {
+    void (*add)(struct js_owner *owner, js_kind kind, void *handle);
+    void (*forget)(struct js_owner *owner, void *handle);
+} js_owner;
+
+/* engines/wasm.ts writes this as eight 32-bit words. */
 typedef struct qv_js_message {
     const double *request;
     size_t request_words;
@@ -21,6 +32,7 @@ typedef struct qv_js_message {
     void *payload; /* the host buffer of tensor_write and tensor_read */
     size_t payload_bytes;
     atomic_int finished; /* set last, for another thread that waits to enter the library */
+    js_owner *owner;     /* optional */
 } qv_js_message;
 
 /* Gives the length of the whole reply, of which it writes what fits. Only commands that change

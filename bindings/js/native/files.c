@@ -1,11 +1,10 @@
 /* The commands that read and write safetensors files. A buffer is a host tensor of bytes. */
-#include "quaver/writer.h"
 #include "wire.h"
 
 static qv_status file_open(js_call *call) {
     qv_file *file = NULL;
     const qv_status status = qv_file_open(js_take_text(call), &file);
-    js_give_handle(call, file);
+    js_give_new(call, JS_FILE, file);
     return status;
 }
 
@@ -25,13 +24,8 @@ static qv_status file_borrow(js_call *call) {
         status = qv_file_borrow(info.data ? info.data : "", (size_t)info.shape[0], release_buffer,
                                 view, &file);
     if (status != QV_OK) qv_tensor_destroy(view);
-    js_give_handle(call, file);
+    js_give_new(call, JS_FILE, file);
     return status;
-}
-
-static qv_status file_close(js_call *call) {
-    qv_file_close(js_take_handle(call));
-    return QV_OK;
 }
 
 static qv_status file_list(js_call *call) {
@@ -69,7 +63,7 @@ static qv_status file_view(js_call *call) {
     qv_tensor *view = NULL;
     const qv_status status = js_take(call) != 0 ? qv_file_view_bytes(file, name, &view)
                                                 : qv_file_view(file, name, &view);
-    js_give_handle(call, view);
+    js_give_new(call, JS_TENSOR, view);
     return status;
 }
 
@@ -80,8 +74,8 @@ static qv_status file_load_int8_layer(js_call *call) {
     qv_int8_options options = qv_int8_defaults();
     const qv_status status =
         qv_file_load_int8_layer(call->context, file, js_take_text(call), &weight, &bias, &options);
-    js_give_handle(call, weight);
-    js_give_handle(call, bias);
+    js_give_new(call, JS_INT8_WEIGHT, weight);
+    js_give_new(call, JS_TENSOR, bias);
     js_give_struct(call, js_struct_named("qv_int8_options"), &options);
     return status;
 }
@@ -94,7 +88,7 @@ static qv_status file_load_optimizer_state(js_call *call) {
     qv_optimizer_entry entry = {.size = sizeof entry, .param = js_take_handle(call)};
     const qv_status status =
         qv_file_load_optimizer_state(call->context, file, name, offload, &options, &entry);
-    if (status == QV_OK) js_give_struct(call, js_struct_named("qv_optimizer_entry"), &entry);
+    if (status == QV_OK) js_give_new_state(call, &entry);
     return status;
 }
 
@@ -108,13 +102,8 @@ static qv_status file_load_step_options(js_call *call) {
 static qv_status writer_create(js_call *call) {
     qv_writer *writer = NULL;
     const qv_status status = qv_writer_create(&writer);
-    js_give_handle(call, writer);
+    js_give_new(call, JS_WRITER, writer);
     return status;
-}
-
-static qv_status writer_destroy(js_call *call) {
-    qv_writer_destroy(js_take_handle(call));
-    return QV_OK;
 }
 
 static qv_status writer_set_metadata(js_call *call) {
@@ -177,7 +166,6 @@ const js_command js_file_commands[] = {
     JS_COMMAND(file_open),
     JS_COMMAND(writer_save),
     JS_COMMAND(file_borrow),
-    JS_COMMAND(file_close),
     JS_COMMAND(file_list),
     JS_COMMAND(file_describe),
     JS_COMMAND(file_view),
@@ -185,7 +173,6 @@ const js_command js_file_commands[] = {
     JS_COMMAND(file_load_optimizer_state),
     JS_COMMAND(file_load_step_options),
     JS_COMMAND(writer_create),
-    JS_COMMAND(writer_destroy),
     JS_COMMAND(writer_set_metadata),
     JS_COMMAND(writer_add),
     JS_COMMAND(writer_add_int8_layer),

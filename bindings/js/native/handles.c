@@ -1,6 +1,44 @@
 /* The commands that make, describe and destroy handles. A failed one's results are dropped. */
 #include "wire.h"
 
+static void note(const js_call *call, js_kind kind, void *handle) {
+    js_owner *owner = call->message->owner;
+    if (owner && handle) owner->add(owner, kind, handle);
+}
+
+void js_give_new(js_call *call, js_kind kind, void *handle) {
+    note(call, kind, handle);
+    js_give_handle(call, handle);
+}
+
+void js_give_new_state(js_call *call, const qv_optimizer_entry *entry) {
+    const qv_struct_info *type = js_struct_named("qv_optimizer_entry");
+    for (size_t i = 0; i < type->field_count; i++) {
+        const size_t offset = type->fields[i].offset;
+        if (type->fields[i].kind == QV_FIELD_OUTPUT &&
+            offset != offsetof(qv_optimizer_entry, param))
+            note(call, JS_TENSOR, *(void *const *)((const char *)entry + offset));
+    }
+    js_give_struct(call, type, entry);
+}
+
+void js_destroy(js_kind kind, void *handle) {
+    if (kind == JS_CONTEXT) qv_context_destroy(handle);
+    if (kind == JS_TENSOR) qv_tensor_destroy(handle);
+    if (kind == JS_INT8_WEIGHT) qv_int8_weight_destroy(handle);
+    if (kind == JS_FILE) qv_file_close(handle);
+    if (kind == JS_WRITER) qv_writer_destroy(handle);
+}
+
+static qv_status destroy(js_call *call) {
+    js_owner *owner = call->message->owner;
+    const js_kind kind = (js_kind)js_take_int(call);
+    void *handle = js_take_handle(call);
+    if (owner) owner->forget(owner, handle); /* first: another thread may be given the address */
+    js_destroy(kind, handle);
+    return QV_OK;
+}
+
 static qv_device take_device(js_call *call) {
     const qv_device_kind kind = (qv_device_kind)js_take_int(call);
     return (qv_device){kind, js_take_int(call)};
@@ -27,7 +65,7 @@ static qv_status context_create(js_call *call) {
     options.cpu_tier = *tier ? tier : NULL;
     qv_context *context = NULL;
     const qv_status status = qv_context_create(&options, &context);
-    js_give_handle(call, context);
+    js_give_new(call, JS_CONTEXT, context);
     return status;
 }
 
@@ -47,11 +85,6 @@ static qv_status context_synchronize(js_call *call) {
     return qv_context_synchronize(call->context);
 }
 
-static qv_status context_destroy(js_call *call) {
-    qv_context_destroy(js_take_handle(call));
-    return QV_OK;
-}
-
 static qv_status tensor_create(js_call *call) {
     int64_t shape[QV_MAX_RANK];
     const qv_device device = take_device(call);
@@ -60,7 +93,7 @@ static qv_status tensor_create(js_call *call) {
     qv_tensor *tensor = NULL;
     const qv_status status =
         qv_tensor_create_on(call->context, device, dtype, rank, shape, &tensor);
-    js_give_handle(call, tensor);
+    js_give_new(call, JS_TENSOR, tensor);
     return status;
 }
 
@@ -72,7 +105,7 @@ static qv_status tensor_view(js_call *call) {
     (void)take_sizes(call, strides);
     qv_tensor *view = NULL;
     const qv_status status = qv_tensor_view(base, offset, rank, shape, strides, &view);
-    js_give_handle(call, view);
+    js_give_new(call, JS_TENSOR, view);
     return status;
 }
 
@@ -98,15 +131,10 @@ static qv_status tensor_read(js_call *call) {
                           call->message->payload_bytes);
 }
 
-static qv_status tensor_destroy(js_call *call) {
-    qv_tensor_destroy(js_take_handle(call));
-    return QV_OK;
-}
-
 static qv_status int8_weight_quantize(js_call *call) {
     qv_int8_weight *weight = NULL;
     const qv_status status = qv_int8_weight_quantize(call->context, js_take_handle(call), &weight);
-    js_give_handle(call, weight);
+    js_give_new(call, JS_INT8_WEIGHT, weight);
     return status;
 }
 
@@ -114,7 +142,7 @@ static qv_status int8_weight_borrow(js_call *call) {
     const qv_tensor *codes = js_take_handle(call);
     qv_int8_weight *weight = NULL;
     const qv_status status = qv_int8_weight_borrow(codes, js_take_handle(call), &weight);
-    js_give_handle(call, weight);
+    js_give_new(call, JS_INT8_WEIGHT, weight);
     return status;
 }
 
@@ -125,11 +153,6 @@ static qv_status int8_weight_describe(js_call *call) {
     js_give(call, (double)info.out_features);
     js_give(call, (double)info.in_features);
     return status;
-}
-
-static qv_status int8_weight_destroy(js_call *call) {
-    qv_int8_weight_destroy(js_take_handle(call));
-    return QV_OK;
 }
 
 static qv_status int8_tiled_shape(js_call *call) {
@@ -152,33 +175,30 @@ static qv_status code_book_values(js_call *call) {
 }
 
 static qv_status optimizer_state_create(js_call *call) {
-    const qv_struct_info *type = js_struct_named("qv_optimizer_entry");
     qv_optimizer_state_options storage = qv_optimizer_state_defaults();
     storage.bits = js_take_int(call);
     storage.min_8bit_size = (int64_t)js_take(call);
     storage.offload = js_take(call) != 0;
-    qv_optimizer_entry *entry = js_take_struct(call, type);
+    qv_optimizer_entry *entry = js_take_struct(call, js_struct_named("qv_optimizer_entry"));
     if (!entry) return QV_ERROR_MEMORY;
     const qv_status status = qv_optimizer_state_create(call->context, &storage, entry);
-    if (status == QV_OK) js_give_struct(call, type, entry);
+    if (status == QV_OK) js_give_new_state(call, entry);
     return status;
 }
 
 const js_command js_handle_commands[] = {
+    JS_COMMAND(destroy),
     JS_COMMAND(context_create),
     JS_COMMAND(context_describe),
     JS_COMMAND(context_synchronize),
-    JS_COMMAND(context_destroy),
     JS_COMMAND(tensor_create),
     JS_COMMAND(tensor_view),
     JS_COMMAND(tensor_describe),
     JS_COMMAND(tensor_write),
     JS_COMMAND(tensor_read),
-    JS_COMMAND(tensor_destroy),
     JS_COMMAND(int8_weight_quantize),
     JS_COMMAND(int8_weight_borrow),
     JS_COMMAND(int8_weight_describe),
-    JS_COMMAND(int8_weight_destroy),
     JS_COMMAND(int8_tiled_shape),
     JS_COMMAND(code_book_values),
     JS_COMMAND(optimizer_state_create),

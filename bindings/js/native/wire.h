@@ -25,6 +25,12 @@ void js_give(js_call *call, double value);
 void js_give_handle(js_call *call, const void *handle);
 void js_give_text(js_call *call, const char *text);
 
+/* Gives a handle that the command has made, or NULL. */
+void js_give_new(js_call *call, js_kind kind, void *handle);
+
+/* Gives an optimizer's entry, whose state the command has made. */
+void js_give_new_state(js_call *call, const qv_optimizer_entry *entry);
+
 static inline int32_t js_take_int(js_call *call) {
     return (int32_t)js_take(call);
 }

@@ -1,10 +1,10 @@
 /** What a caller's array holds, as a dtype and bytes. */
 import { show, tagOf } from "./checks.js";
-import { DTypeError } from "./errors.js";
+import { ArgumentError, DTypeError } from "./errors.js";
 import { ARRAY_TYPES, dtypeIndex } from "./names.js";
 import type { DType, TypedArray } from "./names.js";
 
-/** Numbers, as a typed array or a flat list. */
+/** Numbers, as a typed array or a flat list. Doubles become float32. */
 export type Data = TypedArray | Float64Array | Uint8ClampedArray | readonly number[];
 
 const NATURAL_DTYPES: Partial<Record<string, DType>> = {
@@ -17,7 +17,19 @@ const NATURAL_DTYPES: Partial<Record<string, DType>> = {
 };
 
 export function bytesOf({ buffer, byteOffset, byteLength }: ArrayBufferView): Uint8Array {
-  return byteLength ? new Uint8Array(buffer, byteOffset, byteLength) : new Uint8Array();
+  return new Uint8Array(buffer, byteOffset, byteLength);
+}
+
+/** Memory that has gone reads as empty, which would pass for a tensor of no values. */
+export function checkAttached(name: string, source: ArrayBufferView | ArrayBufferLike): void {
+  try {
+    if (source.byteLength) return;
+    if (!ArrayBuffer.isView(source)) new DataView(source);
+    else if ("keys" in source) (source as TypedArray).keys();
+  } catch (cause) {
+    const reason = "its buffer was detached, as by a transfer to a worker, or has shrunk";
+    throw new ArgumentError(`${name} has no values: ${reason}`, { cause });
+  }
 }
 
 function isFloat(dtype: DType): boolean {
@@ -38,6 +50,7 @@ function fromNumbers(numbers: ArrayLike<unknown>, dtype: DType): TypedArray {
 /** The values in `wanted`, or in another float type from which C is to convert them. */
 export function valuesOf(data: unknown, wanted?: DType): { dtype: DType; array: TypedArray } {
   if (wanted !== undefined) dtypeIndex(wanted);
+  if (ArrayBuffer.isView(data)) checkAttached("data", data);
   const tag = tagOf(data);
   if (tag === "Array" || tag === "Float64Array") {
     const dtype = !wanted || isFloat(wanted) ? "float32" : wanted;

@@ -6,16 +6,20 @@ export class Storage {
   readonly bytes: number;
 
   constructor(bytes: number) {
-    this.bytes = bytes;
+    // A weight is counted before C can refuse its size, and the total must stay exact.
+    this.bytes = Math.min(bytes, 2 ** 48);
   }
 }
 
+/** In the order of js_kind. */
+export const KINDS = ["Context", "Tensor", "Int8Weight", "QuaverFile", "Writer"] as const;
+export type Kind = (typeof KINDS)[number];
+
 /** A handle's C object. Apart from the handle, so that it can be freed once that is collected. */
 export interface Cell {
+  readonly kind: Kind;
   /** 0 until a queued command has made the object. */
   address: number;
-  /** The command that frees it. */
-  readonly destroy: string;
   readonly storages: Storage[];
   /** Queued commands that name it. The last of them frees a disposed cell. */
   users: number;

@@ -1,5 +1,9 @@
 /** Commands by name, sent to an engine on one of two contexts. */
-import { UnavailableError } from "./errors.js";
+import { bytesOf } from "./arrays.js";
+import { KINDS } from "./cell.js";
+import type { Kind } from "./cell.js";
+import { QuaverError, UnavailableError } from "./errors.js";
+import type { TypedArray } from "./names.js";
 import { encode, Reply, REPLY_WORDS } from "./wire.js";
 import type { Engine, Word } from "./wire.js";
 
@@ -39,7 +43,7 @@ export class Channel {
     return encode([command, context, ...words], spare);
   }
 
-  send(name: string, words: Word[] = [], payload?: Uint8Array): Reply {
+  send(name: string, words: Word[] = [], payload?: DataView): Reply {
     const request = this.#encode(name, this.#context, words, this.#request);
     const length = this.#engine.call(request, this.#reply, payload);
     if (length <= REPLY_WORDS) return new Reply(this.#reply.slice(0, length));
@@ -52,13 +56,32 @@ export class Channel {
   async sendAsync(name: string, words: Word[]): Promise<Reply> {
     this.#asyncContext ||= this.#createContext();
     const reply = new Float64Array(REPLY_WORDS);
-    await this.#engine.callAsync(this.#encode(name, this.#asyncContext, words), reply);
+    const request = this.#encode(name, this.#asyncContext, words);
+    if (!(await this.#engine.callAsync(request, reply)))
+      throw new QuaverError("the call was cancelled before it ran");
     return new Reply(reply);
   }
 
+  /** Moves all the bytes of a packed tensor, in or out. */
+  transfer(tensor: number, array: TypedArray, inward: boolean): void {
+    if (!this.#engine.view) {
+      // In Node 20 a Uint8Array ends at 4 GiB, and a DataView doesn't.
+      const payload = new DataView(array.buffer, array.byteOffset, array.byteLength);
+      this.send(inward ? "tensor_write" : "tensor_read", [tensor], payload);
+      return;
+    }
+    const bytes = bytesOf(array);
+    const memory = this.#engine.view(this.send("tensor_describe", [tensor]).number(), bytes.length);
+    if (inward) memory.set(bytes);
+    else bytes.set(memory);
+  }
+
+  destroy(kind: Kind, address: number): void {
+    this.send("destroy", [KINDS.indexOf(kind), address]);
+  }
+
   close(): void {
-    for (const context of [this.#asyncContext, this.#context])
-      this.send("context_destroy", [context]);
+    for (const context of [this.#asyncContext, this.#context]) this.destroy("Context", context);
     this.#engine.close?.();
   }
 }

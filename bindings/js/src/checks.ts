@@ -44,9 +44,8 @@ export function text(name: string, value: unknown): string {
   return refuse(name, value, "a string without NULs or lone surrogates");
 }
 
-export function record(name: string, value: unknown): Record<string, unknown> {
-  if (tagOf(value) !== "Object") refuse(name, value, "a plain object");
-  return value as Record<string, unknown>;
+export function record<T extends object>(name: string, value: T): T {
+  return tagOf(value) === "Object" ? value : refuse(name, value, "a plain object");
 }
 
 /** Refuses a misspelt option, which would otherwise do nothing. */

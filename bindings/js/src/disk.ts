@@ -1,9 +1,14 @@
-/** Paths, and the file system for an engine that has none of its own. */
+/** Files at paths: C's in the addon, and Node's for WebAssembly, which has no file system. */
+import { messageOf, nodeBuiltin } from "../../../wasm/instance.js";
+import { Storage } from "./cell.js";
 import { text } from "./checks.js";
-import { nodeBuiltin } from "../../../wasm/instance.js";
-import { FileError, messageOf, UnavailableError } from "./errors.js";
+import { FileError, FormatError, UnavailableError } from "./errors.js";
+import { fileOf, QuaverFile } from "./file.js";
+import type { Session } from "./session.js";
+import { arrayFor } from "./tensor.js";
+import type { Writer } from "./writer.js";
 
-export function pathOf(place: string | URL): string {
+function pathOf(place: string | URL): string {
   if (!nodeBuiltin)
     throw new UnavailableError("there is no file system here; use serialize and deserialize");
   const isFileUrl = place instanceof URL && place.protocol === "file:";
@@ -16,7 +21,7 @@ function failure(verb: string, path: string, cause: unknown): FileError {
   return new FileError(`can't ${verb} ${path}: ${messageOf(cause)}`, { cause });
 }
 
-export async function readFile(path: string): Promise<Uint8Array> {
+async function readFile(path: string): Promise<Uint8Array> {
   try {
     return (await nodeBuiltin?.("node:fs/promises").readFile(path)) ?? new Uint8Array();
   } catch (cause) {
@@ -25,7 +30,7 @@ export async function readFile(path: string): Promise<Uint8Array> {
 }
 
 /** Until the new file is whole and on the disk, the old one stays. A link is replaced, as in C. */
-export async function replaceFile(path: string, bytes: Uint8Array): Promise<void> {
+async function replaceFile(path: string, bytes: Uint8Array): Promise<void> {
   if (!nodeBuiltin) return;
   const fs = nodeBuiltin("node:fs/promises");
   const old = await fs.stat(path).catch(() => undefined);
@@ -39,5 +44,44 @@ export async function replaceFile(path: string, bytes: Uint8Array): Promise<void
   } catch (cause) {
     await fs.unlink(temporary).catch(() => undefined);
     throw failure("write", path, cause);
+  }
+}
+
+export class Disk {
+  readonly #session: Session;
+  /** Keeps WebAssembly's file operations in order, as the queue keeps the addon's. */
+  #saves = Promise.resolve();
+
+  constructor(session: Session) {
+    this.#session = session;
+  }
+
+  async save(place: string | URL, list: () => Writer): Promise<void> {
+    const [session, path] = [this.#session, pathOf(place)];
+    if (session.engine.name === "native")
+      return session.background(() => {
+        list().save(path);
+      });
+    const ready = Promise.all([session.fetch(() => list().toTensor(), arrayFor), this.#saves]);
+    const saved = ready.then(([bytes]) => replaceFile(path, bytes as Uint8Array));
+    this.#saves = Promise.allSettled([this.#saves, saved]).then(() => undefined);
+    return saved;
+  }
+
+  async open(place: string | URL): Promise<QuaverFile> {
+    const [session, path] = [this.#session, pathOf(place)];
+    if (session.engine.name === "native")
+      return session.background(() => {
+        const file = new QuaverFile(session, 0, [new Storage(0)]);
+        session.submit("file_open", [path], file);
+        return file;
+      });
+    await this.#saves;
+    const bytes = await readFile(path);
+    try {
+      return fileOf(session, bytes);
+    } catch (error) {
+      throw error instanceof FormatError ? new FormatError(`${path}: ${error.message}`) : error;
+    }
   }
 }

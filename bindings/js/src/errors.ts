@@ -66,8 +66,10 @@ export class BusyError extends QuaverError {
 /** The WebAssembly module couldn't be loaded. `init` may be called again. */
 export class LoadError extends QuaverError {
   override readonly name = "LoadError";
+  /** Where the module was looked for. */
   readonly url: string;
 
+  /** Takes its message from `cause`. */
   constructor(url: string, cause: Error) {
     super(cause.message, { cause });
     this.url = url;
@@ -89,8 +91,4 @@ const BY_STATUS: Partial<Record<string, typeof QuaverError>> = {
 
 export function errorFor(status: string, message: string): QuaverError {
   return new (BY_STATUS[status] ?? QuaverError)(message);
-}
-
-export function messageOf(error: unknown): string {
-  return error instanceof Error ? error.message : String(error);
 }

@@ -1,50 +1,49 @@
-import { bytesOf } from "./arrays.js";
-import { Storage } from "./cell.js";
-import { flag, only, refuse, tagOf, text } from "./checks.js";
+import { bytesOf, checkAttached } from "./arrays.js";
+import type { Storage } from "./cell.js";
+import { flag, only, record, refuse, tagOf, text } from "./checks.js";
+import { readDenseNote } from "./dense-note.js";
 import { FormatError } from "./errors.js";
-import { Handle } from "./handle.js";
-import { Int8Weight } from "./int8-weight.js";
-import { FusedDense, Int8Linear } from "./layers.js";
+import { cellOf, Handle, sessionOf } from "./handle.js";
+import { adoptWeight } from "./int8-weight.js";
+import { FusedDense, Int8Linear } from "./layers/linear.js";
 import type { DenseOptions, Int8Options } from "./ops/index.js";
 import { Checkpoint, Optimizer } from "./optimizer.js";
 import type { Session } from "./session.js";
-import { Tensor } from "./tensor.js";
-import type { Placement, Shape } from "./tensor.js";
+import { adoptTensor, tensorOf } from "./tensor.js";
+import type { Placement, Shape, Tensor } from "./tensor.js";
+import { memberName } from "./tree.js";
 import type { Tree } from "./tree.js";
 import type { Reply, Word } from "./wire.js";
 
-/** An open safetensors file. What is loaded from it stays valid after it is disposed. */
+const OPTIMIZER_NOTE = "quaver.optimizer.";
+
+/** Opens a copy of the bytes. */
+export function fileOf(session: Session, source: Uint8Array | ArrayBuffer): QuaverFile {
+  if (!tagOf(source).endsWith("ArrayBuffer") && !ArrayBuffer.isView(source))
+    refuse("bytes", source, "a Uint8Array or an ArrayBuffer");
+  checkAttached("bytes", source);
+  const bytes = ArrayBuffer.isView(source) ? bytesOf(source) : new Uint8Array(source);
+  return session.heap.scope(() => {
+    const { address, storages } = cellOf(tensorOf(session, bytes, undefined, { device: "cpu" }));
+    return new QuaverFile(session, session.send("file_borrow", [address]).number(), storages);
+  });
+}
+
+/**
+ * An open safetensors file, from `open` or `deserialize`. What is loaded from it stays valid after
+ * it is disposed. Asking for what it lacks throws FormatError.
+ */
 export class QuaverFile extends Handle {
   #listing: { names: readonly string[]; metadata: Readonly<Record<string, string>> } | undefined;
 
   /** @internal */
-  constructor(session: Session, storages: Storage[] = [new Storage(0)]) {
-    super(session, 0, "file_close", storages);
-  }
-
-  /** @internal Reads a copy of the bytes. */
-  static from(session: Session, source: Uint8Array | ArrayBuffer): QuaverFile {
-    const isBuffer = tagOf(source).endsWith("ArrayBuffer");
-    if (!isBuffer && !ArrayBuffer.isView(source))
-      refuse("bytes", source, "a Uint8Array or an ArrayBuffer");
-    const bytes = ArrayBuffer.isView(source) ? bytesOf(source) : new Uint8Array(source);
-    return session.heap.scope(() => {
-      const { cell } = Tensor.from(session, bytes, undefined, { device: "cpu" });
-      const file = new QuaverFile(session, cell.storages);
-      file.cell.address = session.send("file_borrow", [cell.address]).number();
-      return file;
-    });
-  }
-
-  get [Symbol.toStringTag](): string {
-    return "QuaverFile";
+  constructor(session: Session, address: number, storages: Storage[]) {
+    super(session, "QuaverFile", address, storages);
   }
 
   #send(command: string, ...words: Word[]): Reply {
-    return this.session.send(command, [
-      this.session.admit("the file", this, "QuaverFile"),
-      ...words,
-    ]);
+    const session = sessionOf(this);
+    return session.send(command, [session.admit("the file", this, "QuaverFile"), ...words]);
   }
 
   #list(): { names: readonly string[]; metadata: Readonly<Record<string, string>> } {
@@ -52,7 +51,7 @@ export class QuaverFile extends Handle {
     const reply = this.#send("file_list");
     const names = Object.freeze(reply.list(() => reply.text()));
     const metadata = Object.fromEntries(reply.list(() => [reply.text(), reply.text()] as const));
-    return (this.#listing = { names, metadata });
+    return (this.#listing = { names, metadata: Object.freeze(metadata) });
   }
 
   /** Of all tensors, sorted. */
@@ -60,11 +59,18 @@ export class QuaverFile extends Handle {
     return this.#list().names;
   }
 
+  /** The file's strings, the format's own among them. */
   get metadata(): Readonly<Record<string, string>> {
     return this.#list().metadata;
   }
 
-  /** `dtype` is safetensors' own name, such as "F32" or "I64". */
+  /** The names of the parameters that have optimizer state. */
+  get optimized(): string[] {
+    const notes = Object.keys(this.metadata).filter((key) => key.startsWith(OPTIMIZER_NOTE));
+    return notes.map((key) => key.slice(OPTIMIZER_NOTE.length));
+  }
+
+  /** Describes a tensor without reading it. `dtype` is safetensors' name, as "F32" or "I64". */
   describe(name: string): { dtype: string; byteLength: number; shape: Shape } {
     const reply = this.#send("file_describe", text("name", name));
     return { dtype: reply.text(), byteLength: reply.number(), shape: reply.numbers() };
@@ -72,7 +78,7 @@ export class QuaverFile extends Handle {
 
   #view(name: string, asBytes: boolean): Tensor {
     const address = this.#send("file_view", text("name", name), Number(asBytes)).number();
-    return Tensor.adopt(this.session, address, this.cell.storages);
+    return adoptTensor(sessionOf(this), address, cellOf(this).storages);
   }
 
   /** A read-only host tensor over the file's memory, all of which it keeps alive. */
@@ -80,65 +86,62 @@ export class QuaverFile extends Handle {
     return this.#view(name, false);
   }
 
+  /** `view` as flat uint8, for any element type. */
+  viewBytes(name: string): Tensor {
+    return this.#view(name, true);
+  }
+
   /** A writable copy, on the runtime's device by default. */
-  tensor(name: string, placement: Placement = {}): Tensor {
-    return this.session.heap.scope(() =>
-      this.view(name).to({ device: this.session.device, ...placement }),
-    );
+  load(name: string, placement: Placement = {}): Tensor {
+    const { heap, device } = sessionOf(this);
+    return heap.scope(() => this.view(name).to({ device, ...record("options", placement) }));
   }
 
-  /** A copy of the bytes of a tensor of any element type. */
-  bytes(name: string): Uint8Array {
-    return this.session.heap.scope(() => this.#view(name, true).toArray()) as Uint8Array;
-  }
-
-  /** The float layer of `name`.weight and, if it is there, `name`.bias. */
-  fusedDense(name: string, options?: DenseOptions): FusedDense {
-    const prefix = text("name", name) && `${name}.`;
-    return this.session.heap.scope(() => {
-      if (this.names.includes(`${prefix}SCB`))
-        throw new FormatError(`"${name}" is an int8 layer; load it with int8Linear`);
-      const bias = this.names.includes(`${prefix}bias`) ? this.tensor(`${prefix}bias`) : null;
-      return new FusedDense(this.tensor(`${prefix}weight`), bias, options);
+  /** A copy of a float layer, with its saved activation under any given options. */
+  loadDenseLayer(name: string, options: DenseOptions = {}): FusedDense {
+    const { heap, table } = sessionOf(this);
+    const key = (part: string): string => memberName(text("name", name), part);
+    if (this.names.includes(key("SCB")))
+      throw new FormatError(`"${name}" is an int8 layer; use loadInt8Layer`);
+    const merged = { ...readDenseNote(table, this.metadata, name), ...record("options", options) };
+    return heap.scope(() => {
+      const bias = this.names.includes(key("bias")) ? this.load(key("bias")) : null;
+      return new FusedDense(this.load(key("weight")), bias, merged);
     });
   }
 
   /** An int8 layer, with its saved options under any given ones. On a CPU it keeps the file's memory. */
-  int8Linear(name: string, options: Int8Options = {}): Int8Linear {
-    const { session } = this;
+  loadInt8Layer(name: string, options: Int8Options = {}): Int8Linear {
+    const session = sessionOf(this);
     return session.heap.scope(() => {
       const reply = this.#send("file_load_int8_layer", text("name", name));
-      const weight = Int8Weight.adopt(
-        session,
-        reply.number(),
-        session.device === "cpu" ? this.cell.storages : undefined,
-      );
+      const shared = session.device === "cpu" ? cellOf(this).storages : undefined;
+      const weight = adoptWeight(session, reply.number(), shared);
       const biasAddress = reply.number();
-      const bias = biasAddress ? Tensor.adopt(session, biasAddress) : null;
-      return new Int8Linear(weight, bias, {
-        ...session.table.read("qv_int8_options", reply),
-        ...options,
-      });
+      const bias = biasAddress ? adoptTensor(session, biasAddress) : null;
+      const saved = session.table.read("qv_int8_options", reply);
+      return new Int8Linear(weight, bias, { ...saved, ...record("options", options) });
     });
   }
 
-  /** Resumes the saved optimizer of these parameters, which have the names that they had then. */
-  optimizer(params: Tree, options: { offload?: boolean } = {}): Optimizer {
-    const offload = Number(
-      flag("options.offload", only("options", options, ["offload"]).offload ?? false),
-    );
-    const stepOptions = this.session.table.read(
-      "qv_step_options",
-      this.#send("file_load_step_options"),
-    );
-    const checkpoint = new Checkpoint((name, param) =>
-      this.#send(
-        "file_load_optimizer_state",
-        text("a parameter's name", name),
-        offload,
-        this.session.admit(`params.${name}`, param, "Tensor"),
-      ),
-    );
+  /**
+   * Resumes the saved optimizer, with its options, for `params`, which must have the names that
+   * they have in the file. `offload` keeps a GPU parameter's moments in pinned memory.
+   */
+  loadOptimizer(params: Tree, options: { offload?: boolean } = {}): Optimizer {
+    const session = sessionOf(this);
+    const { offload = false } = only("options", options, ["offload"]);
+    const optimized = new Set(this.optimized);
+    const checkpoint = new Checkpoint((name, param) => {
+      if (!optimized.has(name)) {
+        const some = JSON.stringify([...optimized].slice(0, 8));
+        throw new FormatError(`there is no optimizer state for "${name}"; there is for ${some}`);
+      }
+      const tensor = session.admit(memberName("params", name), param, "Tensor");
+      const pinned = Number(flag("options.offload", offload));
+      return this.#send("file_load_optimizer_state", name, pinned, tensor);
+    });
+    const stepOptions = session.table.read("qv_step_options", this.#send("file_load_step_options"));
     return new Optimizer(params, checkpoint, { stepOptions });
   }
 }

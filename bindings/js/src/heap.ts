@@ -2,7 +2,7 @@
 import type { Cell, Storage } from "./cell.js";
 import type { Channel } from "./channel.js";
 import { refuse, tagOf } from "./checks.js";
-import { Handle } from "./handle.js";
+import { cellOf, Handle } from "./handle.js";
 import type { Engine } from "./wire.js";
 
 /** Adds every object that `value` leads to through arrays, maps, sets and public fields. */
@@ -33,9 +33,10 @@ export class Heap {
   }
 
   adopt(handle: Handle, storages: Storage[]): void {
-    this.cells.add(handle.cell);
-    this.share(handle.cell, storages);
-    this.#collected.register(handle, handle.cell, handle.cell);
+    const cell = cellOf(handle);
+    this.cells.add(cell);
+    this.share(cell, storages);
+    this.#collected.register(handle, cell, cell);
     this.#scopes.at(-1)?.add(handle);
   }
 
@@ -65,7 +66,7 @@ export class Heap {
   sweep(cell: Cell): void {
     if (!cell.disposed || cell.users || !this.cells.delete(cell)) return;
     this.#collected.unregister(cell);
-    this.#channel.send(cell.destroy, [cell.address]);
+    this.#channel.destroy(cell.kind, cell.address);
     for (const storage of cell.storages) if (--storage.cells === 0) this.#grow(-storage.bytes);
   }
 

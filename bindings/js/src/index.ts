@@ -2,7 +2,8 @@
 export { init } from "./init.js";
 export { Tensor } from "./tensor.js";
 export { Int8Weight } from "./int8-weight.js";
-export { FusedDense, FusedMLP, Int8Linear, Int8MLP } from "./layers.js";
+export { FusedDense, Int8Linear } from "./layers/linear.js";
+export { FusedMLP, Int8MLP } from "./layers/mlp.js";
 export { Optimizer } from "./optimizer.js";
 export { QuaverFile } from "./file.js";
 export {
@@ -24,7 +25,7 @@ export {
 
 export type { Data } from "./arrays.js";
 export type * from "./init-options.js";
-export type { BackwardOptions, BiasGradients, Gradients, Layer, Pass } from "./layers.js";
+export type { BackwardOptions, BiasGradients, Gradients, Layer, Pass } from "./layers/layer.js";
 export type {
   Activation,
   Backward,
@@ -37,14 +38,19 @@ export type {
   TypedArray,
 } from "./names.js";
 export type {
+  BiasGradientOptions,
   Blockwise,
   BlockwiseOptions,
+  CrossEntropyOptions,
   DenseOptions,
   DoubleQuantized,
   Int8Options,
-  LossOptions,
+  Int8QuantizeOptions,
+  LayoutOptions,
+  MlpInput,
   MlpOptions,
   MlpPass,
+  ProductOptions,
   RowQuantized,
 } from "./ops/index.js";
 export type * from "./optimizer-options.js";

@@ -1,5 +1,6 @@
 import type { Device } from "./names.js";
 
+/** For the WebAssembly engine. The addon ignores them. */
 export interface WasmOptions {
   /** Where quaver.wasm is. Default: beside the package's scripts, or where the bundler put it. */
   url?: URL | string;
@@ -9,6 +10,7 @@ export interface WasmOptions {
   maximumBytes?: number;
 }
 
+/** What a runtime computes on. `info()` says what it got. */
 export interface InitOptions {
   /** Default: "auto", the addon if it loads and else WebAssembly. */
   engine?: "auto" | "native" | "wasm";

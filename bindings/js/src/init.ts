@@ -1,8 +1,8 @@
 import { choice, integer, only, text } from "./checks.js";
 import { openNative } from "./engines/native.js";
-import { nodeBuiltin } from "../../../wasm/instance.js";
+import { messageOf, nodeBuiltin } from "../../../wasm/instance.js";
 import { openWasm } from "./engines/wasm.js";
-import { messageOf, UnavailableError } from "./errors.js";
+import { UnavailableError } from "./errors.js";
 import type { InitOptions } from "./init-options.js";
 import { deviceWords } from "./names.js";
 import { Runtime } from "./runtime.js";
@@ -10,7 +10,11 @@ import type { Quaver } from "./runtime.js";
 import { Session } from "./session.js";
 import type { Engine } from "./wire.js";
 
-/** Loads an engine. Each call gives a runtime of its own, and one that failed can be repeated. */
+/**
+ * Loads an engine. Each call gives a runtime of its own, and one that failed can be repeated.
+ * @throws LoadError if the WebAssembly module is missing or wrong.
+ * @throws UnavailableError if the addon or a GPU is asked for by name and can't be used.
+ */
 export async function init(options: InitOptions = {}): Promise<Quaver> {
   only("options", options, ["engine", "device", "threads", "cpuTier", "cudaArch", "wasm"]);
   const {

@@ -1,53 +1,69 @@
 import { Storage } from "./cell.js";
-import { Handle } from "./handle.js";
+import { Handle, sessionOf } from "./handle.js";
 import { readDevice } from "./names.js";
 import type { Device, FloatDType } from "./names.js";
 import type { Session } from "./session.js";
-import { Tensor } from "./tensor.js";
+import { zeros } from "./tensor.js";
+import type { Tensor } from "./tensor.js";
 
-function bytesFor([rows, columns]: readonly [number, number]): number {
+type MatrixShape = readonly [outFeatures: number, inFeatures: number];
+
+function bytesFor([rows, columns]: MatrixShape): number {
   return rows * (columns + Float32Array.BYTES_PER_ELEMENT);
 }
 
-/** An immutable [N, K] matrix of int8 codes with a scale a row: W = codes * scale / 127. */
+/** A weight with memory of its own, or else with that of `storages`. */
+export function newWeight(
+  session: Session,
+  address: number,
+  shape: MatrixShape,
+  device: Device,
+  storages = [new Storage(bytesFor(shape))],
+): Int8Weight {
+  return new Int8Weight(session, address, shape, device, storages);
+}
+
+/** Takes over a weight that C made. */
+export function adoptWeight(session: Session, address: number, storages?: Storage[]): Int8Weight {
+  const reply = session.send("int8_weight_describe", [address]);
+  const device = readDevice(reply);
+  return newWeight(session, address, [reply.number(), reply.number()], device, storages);
+}
+
+/**
+ * An immutable [N, K] matrix of int8 codes with a scale a row: W = codes * scale / 127.
+ * `int8WeightQuantize` and `int8WeightBorrow` make one.
+ */
 export class Int8Weight extends Handle {
+  /** [N, K]. */
   readonly shape: readonly [outFeatures: number, inFeatures: number];
+  /** Where the codes and scales are. */
   readonly device: Device;
 
   /** @internal */
   constructor(
     session: Session,
     address: number,
-    shape: [number, number],
+    shape: MatrixShape,
     device: Device,
-    storages?: Storage[],
+    storages: Storage[],
   ) {
-    super(session, address, "int8_weight_destroy", storages ?? [new Storage(bytesFor(shape))]);
+    super(session, "Int8Weight", address, storages);
     this.shape = Object.freeze(shape);
     this.device = device;
   }
 
-  /** @internal Takes over a weight that C made. */
-  static adopt(session: Session, address: number, storages?: Storage[]): Int8Weight {
-    const reply = session.send("int8_weight_describe", [address]);
-    const device = readDevice(reply);
-    return new Int8Weight(session, address, [reply.number(), reply.number()], device, storages);
-  }
-
-  get [Symbol.toStringTag](): string {
-    return "Int8Weight";
-  }
-
+  /** Of the codes and scales. */
   get byteLength(): number {
     return bytesFor(this.shape);
   }
 
   /** Copies of the row-major codes and the scales. */
   export(): { codes: Tensor; scales: Tensor } {
-    const { session, shape, device } = this;
+    const [session, { shape, device }] = [sessionOf(this), this];
     return session.heap.scope(() => {
-      const codes = Tensor.zeros(session, shape, "int8", device);
-      const scales = Tensor.zeros(session, [shape[0]], "float32", device);
+      const codes = zeros(session, shape, "int8", device);
+      const scales = zeros(session, [shape[0]], "float32", device);
       session.op("int8WeightExport", { weight: this, codes, scales });
       return { codes, scales };
     });
@@ -55,9 +71,10 @@ export class Int8Weight extends Handle {
 
   /** The float matrix that the weight stands for. */
   dequantize(dtype: FloatDType = "float32"): Tensor {
-    return this.session.heap.scope(() => {
-      const matrix = Tensor.zeros(this.session, this.shape, dtype, this.device);
-      this.session.op("int8WeightDequantize", { weight: this, matrix });
+    const session = sessionOf(this);
+    return session.heap.scope(() => {
+      const matrix = zeros(session, this.shape, dtype, this.device);
+      session.op("int8WeightDequantize", { weight: this, matrix });
       return matrix;
     });
   }

@@ -5,13 +5,21 @@ import type { Reply } from "./wire.js";
 
 export const VERSION = "0.1.0";
 
+/** The element types that layers and optimizers compute with. */
 export type FloatDType = "float32" | "float16" | "bfloat16";
+/** The element types of tensors. */
 export type DType = FloatDType | "int8" | "uint8" | "int32";
+/** Where a tensor lives. "pinned" is host memory that a GPU can stream from; "cuda" is "cuda:0". */
 export type Device = "cpu" | "pinned" | "cuda" | `cuda:${number}`;
+/** "gelu" is the erf form and "gelu_approx" the tanh one. "swiglu" halves the columns. */
 export type Activation = "none" | "relu" | "gelu" | "gelu_approx" | "sqrelu" | "silu" | "swiglu";
+/** What an int8 layer does with x: "llm_int8" quantizes it by row, and "weight_only" never does. */
 export type Mode = "auto" | "llm_int8" | "weight_only";
+/** Whether an int8 layer keeps its gradient in float, or quantizes that too. */
 export type Backward = "float" | "int8";
+/** Row-major, or one of cuBLASLt's orders, in which older checkpoints hold their codes. */
 export type Layout = "row" | "col32" | "col_turing" | "col_ampere";
+/** The dynamic code book over (-1, 1], or the one over [0, 1]. */
 export type Book = "signed" | "unsigned";
 
 /** 16-bit floats are held as their bits. */

@@ -46,9 +46,11 @@ export interface StepOptions {
   detectOverflow?: boolean;
   /** Gets the norm over all gradients, before clipping. */
   gradNorm?: Tensor;
+  /** How many values of offloaded state are on the GPU at a time. */
   chunkSize?: number;
 }
 
+/** The hyperparameters, and how the state is kept. */
 export interface OptimizerOptions extends Hyperparameters {
   /** Of the state. Default: 8. */
   bits?: 8 | 32;

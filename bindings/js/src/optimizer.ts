@@ -1,6 +1,6 @@
 import { choice, flag, integer, only, record } from "./checks.js";
 import { ArgumentError, DisposedError } from "./errors.js";
-import { Resource } from "./handle.js";
+import { Resource, sessionOf } from "./handle.js";
 import type {
   Hyperparameters,
   Method,
@@ -9,14 +9,15 @@ import type {
 } from "./optimizer-options.js";
 import type { Session } from "./session.js";
 import type { Values } from "./table.js";
-import { Tensor } from "./tensor.js";
-import { flatten, follow } from "./tree.js";
+import { adoptTensor, Tensor } from "./tensor.js";
+import { flatten, follow, memberName } from "./tree.js";
 import type { Leaf, Tree } from "./tree.js";
+import { isAccess } from "./wire.js";
 import type { Reply } from "./wire.js";
 
 const ENTRY = "qv_optimizer_entry";
 
-/** @internal Where an optimizer's state comes from, if it isn't fresh. */
+/** Where an optimizer's state comes from, if it isn't fresh. */
 export class Checkpoint {
   constructor(readonly load: (name: string, param: Tensor) => Reply) {}
 }
@@ -37,27 +38,38 @@ function stateOf(entry: Values): Record<string, Tensor> {
   return Object.fromEntries(state) as Record<string, Tensor>;
 }
 
+/** An optimizer's slots, for a file. As a method, it would be within every user's reach. */
+export let slotsOf: (optimizer: Optimizer) => readonly Slot[];
+
 /** Updates tensors in place, all in one call, keeping 8-bit or 32-bit state. */
 export class Optimizer extends Resource {
   /** By dotted name, as "fc1.weight". */
   readonly params: Readonly<Record<string, Tensor>>;
   /** By parameter, then by field of qv_optimizer_entry, as "step" or "firstScales". */
   readonly state: Readonly<Record<string, Readonly<Record<string, Tensor>>>>;
-  /** These three are read at every step, so a schedule assigns `options.lr`. */
+  /** Read at every step, so a schedule assigns `options.lr`. */
   readonly options: Hyperparameters & { readonly method?: Method };
+  /** What replaces `options` for some parameters, by name. Read at every step too. */
   readonly overrides: Record<string, Hyperparameters>;
+  /** What every step gets, under the options that it is given. */
   readonly stepOptions: StepOptions;
   readonly #session: Session;
   readonly #slots: Slot[];
   #disposed = false;
 
-  /** `params` are tensors or layers, alone or in arrays and objects. They remain the caller's. */
+  static {
+    slotsOf = (optimizer) => optimizer.#currentSlots();
+  }
+
+  /**
+   * `params` are tensors or layers on one device, alone or in arrays and objects. They remain the
+   * caller's. The default method is "adam", with AdamW's defaults.
+   */
   constructor(params: Tree, method?: Method, options?: OptimizerOptions);
   /** @internal */
   constructor(params: Tree, checkpoint: Checkpoint, options: OptimizerOptions);
   constructor(params: Tree, source: Method | Checkpoint = "adam", options: OptimizerOptions = {}) {
     super();
-    record("options", options);
     const {
       bits = 8,
       min8bitSize = 4096,
@@ -66,14 +78,14 @@ export class Optimizer extends Resource {
       overrides = {},
       stepOptions = {},
       ...hyperparameters
-    } = options;
+    } = record("options", options);
     const leaves = flatten("params", params, isTensor);
     if (!leaves[0]) throw new ArgumentError("params holds no tensor");
-    const session = (this.#session = leaves[0].value.session);
+    const session = (this.#session = sessionOf(leaves[0].value));
     for (const { name, value } of leaves) session.admit(`params.${name}`, value, "Tensor");
     this.params = Object.fromEntries(leaves.map(({ name, value }) => [name, value]));
     this.options = source instanceof Checkpoint ? {} : { method: source, ...hyperparameters };
-    this.overrides = { ...overrides };
+    this.overrides = { ...record("options.overrides", overrides) };
     this.stepOptions = { ...stepOptions };
 
     this.#checkOverrides();
@@ -94,7 +106,7 @@ export class Optimizer extends Resource {
           ? source.load(leaf.name, leaf.value)
           : this.#createState(leaf, storage, firstSeed + BigInt(position));
       const entry = session.table.read(ENTRY, reply, (address, field) =>
-        field === "param" || field === "lrTensor" ? undefined : Tensor.adopt(session, address),
+        field === "param" || field === "lrTensor" ? undefined : adoptTensor(session, address),
       );
       if (source instanceof Checkpoint) this.#resumeOptions(leaf.name, entry.options as Values);
       return { ...leaf, entry: { ...entry, param: leaf.value, grad: null } };
@@ -107,7 +119,7 @@ export class Optimizer extends Resource {
     const entry = { options: this.#optionsOf(name), param, seed };
     const words = this.#session.table.struct(ENTRY, name, entry);
     // It reads no values, so it needn't wait for asynchronous calls.
-    const addresses = words.map((word) => (typeof word === "object" ? word.cell.address : word));
+    const addresses = words.map((word) => (isAccess(word) ? word.cell.address : word));
     return this.#session.send("optimizer_state_create", [...storage, ...addresses]);
   }
 
@@ -128,12 +140,12 @@ export class Optimizer extends Resource {
 
   #optionsOf(name: string): Hyperparameters {
     return Object.hasOwn(this.overrides, name)
-      ? { ...this.options, ...this.overrides[name] }
+      ? { ...this.options, ...record(`overrides.${name}`, this.overrides[name] ?? {}) }
       : this.options;
   }
 
-  /** @internal With their options up to date. */
-  slots(): readonly Slot[] {
+  /** With their options up to date. */
+  #currentSlots(): readonly Slot[] {
     if (this.#disposed) throw new DisposedError("the optimizer was disposed");
     this.#checkOverrides();
     for (const { name, entry } of this.#slots) entry.options = this.#optionsOf(name);
@@ -141,13 +153,14 @@ export class Optimizer extends Resource {
   }
 
   /**
+   * Updates the parameters and their state; a step that is refused changes neither.
    * `grads` is nested as the parameters were, and may hold more, as a layer's gradients do.
    * A parameter whose gradient is null is left alone.
    */
   step(grads: Tree, options: StepOptions = {}): void {
-    const entries = this.slots().map(({ name, path, entry }) => {
+    const entries = this.#currentSlots().map(({ name, path, entry }) => {
       const grad = follow(grads, path);
-      const place = name ? `grads.${name}` : "grads";
+      const place = memberName("grads", name);
       if (grad === undefined) throw new ArgumentError(`${place} is missing; null would skip it`);
       if (grad !== null) this.#session.admit(place, grad, "Tensor");
       return { ...entry, grad };
@@ -156,6 +169,7 @@ export class Optimizer extends Resource {
     this.#session.op("optimizerStep", { entries, options: stepOptions });
   }
 
+  /** `step`, queued for another thread. The options are read now. */
   stepAsync(grads: Tree, options?: StepOptions): Promise<void> {
     return this.#session.background(() => {
       this.step(grads, options);

@@ -1,25 +1,27 @@
 import type { Data } from "./arrays.js";
 import { choice } from "./checks.js";
-import { pathOf, readFile, replaceFile } from "./disk.js";
-import { FormatError } from "./errors.js";
-import { QuaverFile } from "./file.js";
+import { Disk } from "./disk.js";
+import { fileOf } from "./file.js";
+import type { QuaverFile } from "./file.js";
 import { Resource } from "./handle.js";
 import { readDevice } from "./names.js";
 import type { Book, Device, DType, TypedArray } from "./names.js";
 import * as ops from "./ops/index.js";
 import type { Session } from "./session.js";
-import { Tensor } from "./tensor.js";
-import type { Placement, Shape } from "./tensor.js";
+import { arrayFor, tensorOf, zeros } from "./tensor.js";
+import type { Placement, Shape, Tensor } from "./tensor.js";
 import type { Tree } from "./tree.js";
 import { Writer } from "./writer.js";
 import type { SaveOptions } from "./writer.js";
 
+/** What a runtime computes on. */
 export interface Info {
   engine: "native" | "wasm";
   version: string;
   device: Device;
   /** How many really compute. */
   threads: number;
+  /** The compute capability whose kernels are used; 0 without a GPU. */
   cudaArch: number;
   cpuTier: string;
   /** The GPU in use, or why none is. */
@@ -44,7 +46,10 @@ type AsyncOps = {
   [K in keyof Ops as `${K}Async`]: (...args: ArgumentsOf<Ops[K]>) => Promise<ReturnType<Ops[K]>>;
 };
 
-/** An engine on a device, with every op and its asynchronous form. `init` makes one. */
+/**
+ * An engine on a device, with every op. `init` makes one. An op makes and returns its outputs, and
+ * changes nothing if it is refused. Its form that ends in `Async` is queued for another thread.
+ */
 export type Quaver = Runtime & SyncOps & AsyncOps;
 
 const CODE_BOOK_SIZE = 256;
@@ -52,14 +57,14 @@ const CODE_BOOK_SIZE = 256;
 export class Runtime extends Resource {
   readonly #session: Session;
   readonly #notes: string[];
-  /** Keeps WebAssembly's file operations in order, as the queue keeps the addon's. */
-  #saves = Promise.resolve();
+  readonly #disk: Disk;
 
   /** @internal */
   constructor(session: Session, notes: string[]) {
     super();
     this.#session = session;
     this.#notes = notes;
+    this.#disk = new Disk(session);
     const admit = (value: unknown): unknown =>
       ArrayBuffer.isView(value) ? this.tensor(value as TypedArray) : (value ?? undefined);
     for (const [name, op] of Object.entries(ops) as [string, (...args: unknown[]) => unknown][]) {
@@ -71,6 +76,7 @@ export class Runtime extends Resource {
     }
   }
 
+  /** The engine, the device and the threads in use. */
   info(): Info {
     const { engine, version } = this.#session;
     const reply = this.#session.send("context_describe");
@@ -94,15 +100,16 @@ export class Runtime extends Resource {
 
   /** A copy of `data`: a vector by default, of the array's dtype or else float32. */
   tensor(data: Data, shape?: Shape, placement?: Placement): Tensor {
-    return Tensor.from(this.#session, data, shape, placement);
+    return tensorOf(this.#session, data, shape, placement);
   }
 
+  /** A packed tensor of zeros: float32, on the runtime's device, by default. */
   zeros(shape: Shape, dtype: DType = "float32", device: Device = this.#session.device): Tensor {
-    return Tensor.zeros(this.#session, shape, dtype, device);
+    return zeros(this.#session, shape, dtype, device);
   }
 
   /** The 256 values of a dynamic code book, ascending. */
-  codeBook(book: Book): Float32Array {
+  codeBook(book: Book = "signed"): Float32Array {
     const reply = this.#session.send("code_book_values", [
       choice("book", book, ["signed", "unsigned"]),
     ]);
@@ -114,7 +121,10 @@ export class Runtime extends Resource {
     this.#session.op(op, args);
   }
 
-  /** Runs `work`, and disposes the handles that it made, except those that its result holds. */
+  /**
+   * Runs `work`, which must not be asynchronous, and disposes the handles that it made, except
+   * those that its result holds in arrays, maps, sets and public fields.
+   */
   scope<T>(work: () => T): T {
     return this.#session.heap.scope(work);
   }
@@ -141,47 +151,25 @@ export class Runtime extends Resource {
     ) as Uint8Array<ArrayBuffer>;
   }
 
+  /** `serialize` after the asynchronous calls so far, on another thread. */
   serializeAsync(contents: Tree, options?: SaveOptions): Promise<Uint8Array<ArrayBuffer>> {
-    const bytes = this.#session.fetch(() =>
-      new Writer(this.#session, contents, options).toTensor(),
-    );
-    return bytes as Promise<Uint8Array<ArrayBuffer>>;
+    const fill = (): Tensor => new Writer(this.#session, contents, options).toTensor();
+    return this.#session.fetch(fill, arrayFor) as Promise<Uint8Array<ArrayBuffer>>;
   }
 
-  /** Opens a copy of a safetensors file's bytes. */
+  /** Opens a copy of a safetensors file's bytes, or throws a FormatError that says what they are. */
   deserialize(bytes: Uint8Array | ArrayBuffer): QuaverFile {
-    return QuaverFile.from(this.#session, bytes);
+    return fileOf(this.#session, bytes);
   }
 
   /** In Node: `serialize` to a path. A write that fails leaves the old file. */
-  async save(place: string | URL, contents: Tree, options?: SaveOptions): Promise<void> {
-    const path = pathOf(place);
-    if (this.#session.engine.name === "native")
-      return this.background(() => {
-        new Writer(this.#session, contents, options).save(path);
-      });
-    const ready = Promise.all([this.serializeAsync(contents, options), this.#saves]);
-    const saved = ready.then(([bytes]) => replaceFile(path, bytes));
-    this.#saves = Promise.allSettled([this.#saves, saved]).then(() => undefined);
-    return saved;
+  save(path: string | URL, contents: Tree, options?: SaveOptions): Promise<void> {
+    return this.#disk.save(path, () => new Writer(this.#session, contents, options));
   }
 
   /** In Node: opens a file, which the addon maps rather than reads. */
-  async load(place: string | URL): Promise<QuaverFile> {
-    const path = pathOf(place);
-    if (this.#session.engine.name === "native")
-      return this.background(() => {
-        const file = new QuaverFile(this.#session);
-        this.#session.submit("file_open", [path], file);
-        return file;
-      });
-    await this.#saves;
-    const bytes = await readFile(path);
-    try {
-      return this.deserialize(bytes);
-    } catch (error) {
-      throw error instanceof FormatError ? new FormatError(`${path}: ${error.message}`) : error;
-    }
+  open(path: string | URL): Promise<QuaverFile> {
+    return this.#disk.open(path);
   }
 
   /** Disposes every handle and ends the engine's workers, once asynchronous calls have finished. */

@@ -1,5 +1,6 @@
 /** The library's op table, and arguments and option structs marshalled by it. */
-import { choice, flag, integer, only, record, refuse } from "./checks.js";
+import type { Kind } from "./cell.js";
+import { choice, flag, integer, only, refuse } from "./checks.js";
 import type { Access, Reply, Word } from "./wire.js";
 
 /** qv_field_kind and qv_argument_kind. */
@@ -7,26 +8,26 @@ const FIELD_KINDS = "bool i32 i64 u64 f32 f64 enum input output options".split("
 const ARGUMENT_KINDS = "input output weight options list".split(" ");
 const SAME_AS_PREVIOUS = -1;
 
-export interface Member {
+interface Member {
   name: string;
   kind: string | undefined;
   choices: string[];
   type: Struct | undefined;
 }
 
-export interface Struct {
+interface Struct {
   members: Member[];
   names: string[];
 }
 
-export interface Op extends Struct {
+interface Op extends Struct {
   index: number;
 }
 
 export type Values = Record<string, unknown>;
 
 /** Checks that a value is a live handle of this kind. */
-export type Admit = (name: string, value: unknown, kind: string, writes: boolean) => Access;
+type Admit = (name: string, value: unknown, kind: Kind, writes: boolean) => Access;
 
 function camelCase(name: string): string {
   return name.replace(/_(.)/g, (_, initial: string) => initial.toUpperCase());
@@ -37,7 +38,7 @@ function structOf(members: Member[]): Struct {
 }
 
 export class Table {
-  readonly ops = new Map<string, Op>();
+  readonly #ops = new Map<string, Op>();
   readonly #structs = new Map<string, Struct>();
   readonly #admit: Admit;
 
@@ -51,7 +52,7 @@ export class Table {
         choices: [],
         type: this.#readType(reply),
       }));
-      this.ops.set(name, { index, ...structOf(members) });
+      this.#ops.set(name, { index, ...structOf(members) });
     });
   }
 
@@ -74,7 +75,7 @@ export class Table {
 
   /** The words of the command "op". */
   op(name: string, values: Values): Word[] {
-    const op = this.ops.get(name) ?? refuse("op", name, [...this.ops.keys()].join(", "));
+    const op = this.#ops.get(name) ?? refuse("op", name, [...this.#ops.keys()].join(", "));
     only("arguments", values, op.names);
     const words: Word[] = [op.index];
     for (const member of op.members) this.#put(words, member, member.name, values[member.name]);
@@ -88,7 +89,7 @@ export class Table {
   }
 
   #putStruct(words: Word[], type: Struct, name: string, given: unknown, previous?: Values): void {
-    const values = only(name, record(name, given), type.names);
+    const values = only(name, given as Values, type.names);
     const start = words.push(0) - 1;
     let count = 0;
     type.members.forEach((member, index) => {

@@ -3,13 +3,15 @@ import type { Data } from "./arrays.js";
 import { Storage } from "./cell.js";
 import { integer, integers, only } from "./checks.js";
 import { OutOfMemoryError, ShapeError } from "./errors.js";
-import { Handle } from "./handle.js";
+import { Handle, sessionOf } from "./handle.js";
 import { ARRAY_TYPES, deviceName, deviceWords, DTYPES, dtypeIndex, readDevice } from "./names.js";
 import type { Device, DType, TypedArray } from "./names.js";
 import type { Session } from "./session.js";
 
+/** A size for each axis, or a stride. */
 export type Shape = readonly number[];
 
+/** The element type and device that a copy is to have. */
 export interface Placement {
   dtype?: DType;
   device?: Device;
@@ -36,55 +38,65 @@ function bytesFor({ shape, dtype }: Description): number {
   return sizeOf(shape) * ARRAY_TYPES[dtype].BYTES_PER_ELEMENT;
 }
 
-/** Values in the engine's memory or a GPU's. Arrays that go in or come out are copies. */
+export function zeros(session: Session, sizes: Shape, dtype: DType, where: Device): Tensor {
+  const shape = integers("shape", sizes);
+  const [kind, index] = deviceWords(where);
+  const words = [kind, index, dtypeIndex(dtype), shape.length, ...shape];
+  const address = session.send("tensor_create", words).number();
+  const description = { shape, dtype, device: kind ? deviceName(kind, index) : session.device };
+  return new Tensor(session, address, description, [new Storage(bytesFor(description))]);
+}
+
+export function tensorOf(session: Session, data: Data, shape?: Shape, to: Placement = {}): Tensor {
+  const { dtype, device = session.device } = only("options", to, ["dtype", "device"]);
+  const values = valuesOf(data, dtype);
+  return session.heap.scope(() => {
+    const tensor = zeros(session, shape ?? [values.array.length], values.dtype, device);
+    tensor.write(values.array);
+    return values.dtype === (dtype ?? values.dtype) ? tensor : tensor.to(to);
+  });
+}
+
+/** Takes over a tensor that C made. One over another's storage is read-only. */
+export function adoptTensor(session: Session, address: number, storages?: Storage[]): Tensor {
+  const reply = session.send("tensor_describe", [address]);
+  reply.number();
+  const device = readDevice(reply);
+  const dtype = DTYPES[reply.number()] ?? "uint8";
+  const description = { shape: reply.numbers(), dtype, device, readOnly: !!storages };
+  storages ??= [new Storage(bytesFor(description))];
+  return new Tensor(session, address, description, storages);
+}
+
+/** Room for a tensor's values. */
+export function arrayFor({ dtype, size, byteLength }: Tensor): TypedArray {
+  try {
+    return new ARRAY_TYPES[dtype](size);
+  } catch (cause) {
+    throw new OutOfMemoryError(`no room for an array of ${byteLength} bytes`, { cause });
+  }
+}
+
+/**
+ * Values in the engine's memory or a GPU's, from `tensor`, `zeros`, an op or a file.
+ * Arrays that go in or come out are copies.
+ */
 export class Tensor extends Handle {
+  /** Empty for a scalar. */
   readonly shape: Shape;
+  /** The element type. */
   readonly dtype: DType;
+  /** Where the values are. */
   readonly device: Device;
   readonly #description: Description;
 
   /** @internal */
-  constructor(session: Session, address: number, description: Description, storages?: Storage[]) {
-    super(session, address, "tensor_destroy", storages ?? [new Storage(bytesFor(description))]);
+  constructor(session: Session, address: number, description: Description, storages: Storage[]) {
+    super(session, "Tensor", address, storages);
     this.shape = Object.freeze(description.shape);
     this.dtype = description.dtype;
     this.device = description.device;
     this.#description = description;
-  }
-
-  /** @internal */
-  static zeros(session: Session, sizes: Shape, dtype: DType, where: Device): Tensor {
-    const shape = integers("shape", sizes);
-    const [kind, index] = deviceWords(where);
-    const words = [kind, index, dtypeIndex(dtype), shape.length, ...shape];
-    const address = session.send("tensor_create", words).number();
-    const device = kind ? deviceName(kind, index) : session.device;
-    return new Tensor(session, address, { shape, dtype, device });
-  }
-
-  /** @internal */
-  static from(session: Session, data: Data, shape?: Shape, placement: Placement = {}): Tensor {
-    const { dtype, device = session.device } = only("options", placement, ["dtype", "device"]);
-    const values = valuesOf(data, dtype);
-    return session.heap.scope(() => {
-      const tensor = Tensor.zeros(session, shape ?? [values.array.length], values.dtype, device);
-      tensor.write(values.array);
-      return values.dtype === (dtype ?? values.dtype) ? tensor : tensor.to(placement);
-    });
-  }
-
-  /** @internal Takes over a tensor that C made. One over another's storage is read-only. */
-  static adopt(session: Session, address: number, storages?: Storage[]): Tensor {
-    const reply = session.send("tensor_describe", [address]);
-    reply.number();
-    const device = readDevice(reply);
-    const dtype = DTYPES[reply.number()] ?? "uint8";
-    const description = { shape: reply.numbers(), dtype, device, readOnly: !!storages };
-    return new Tensor(session, address, description, storages);
-  }
-
-  get [Symbol.toStringTag](): string {
-    return "Tensor";
   }
 
   /** The number of elements. */
@@ -92,6 +104,7 @@ export class Tensor extends Handle {
     return sizeOf(this.shape);
   }
 
+  /** Of the values if they were packed. */
   get byteLength(): number {
     return bytesFor(this.#description);
   }
@@ -102,16 +115,8 @@ export class Tensor extends Handle {
   }
 
   #transfer(array: TypedArray, writes: boolean): void {
-    this.session.transfer(this.session.admit("the tensor", this, "Tensor", writes), array);
-  }
-
-  /** @internal Room for the values. */
-  newArray(): TypedArray {
-    try {
-      return new ARRAY_TYPES[this.dtype](this.size);
-    } catch (cause) {
-      throw new OutOfMemoryError(`no room for an array of ${this.byteLength} bytes`, { cause });
-    }
+    const session = sessionOf(this);
+    session.transfer(session.admit("the tensor", this, "Tensor", writes), array);
   }
 
   /** Replaces the values, in row-major order. Floats are converted to the tensor's float type. */
@@ -124,15 +129,15 @@ export class Tensor extends Handle {
     const { strides, readOnly } = this.#description;
     if (dtype === this.dtype && !strides && !readOnly) this.#transfer(array, true);
     else
-      this.session.heap.scope(() => {
-        this.copyFrom(Tensor.zeros(this.session, this.shape, dtype, this.device).write(array));
+      sessionOf(this).heap.scope(() => {
+        this.copyFrom(zeros(sessionOf(this), this.shape, dtype, this.device).write(array));
       });
     return this;
   }
 
   /** Replaces the values by those of a tensor of the same shape, on any device. */
   copyFrom(source: Tensor): this {
-    this.session.op("tensorCopy", { source, destination: this });
+    sessionOf(this).op("tensorCopy", { source, destination: this });
     return this;
   }
 
@@ -142,43 +147,41 @@ export class Tensor extends Handle {
       "dtype",
       "device",
     ]);
-    const { session } = this;
-    return session.heap.scope(() =>
-      Tensor.zeros(session, this.shape, dtype, device).copyFrom(this),
-    );
+    const session = sessionOf(this);
+    return session.heap.scope(() => zeros(session, this.shape, dtype, device).copyFrom(this));
   }
 
-  /** The values in row-major order, in a buffer of their own. */
+  /** The values in row-major order, in a buffer of their own; 16-bit floats as their bits. */
   toArray(): TypedArray {
-    if (this.#description.strides) return this.session.heap.scope(() => this.to().toArray());
-    const array = this.newArray();
+    if (this.#description.strides) return sessionOf(this).heap.scope(() => this.to().toArray());
+    const array = arrayFor(this);
     this.#transfer(array, false);
     return array;
   }
 
-  /** The same, after the asynchronous calls so far, and without blocking on a GPU. */
+  /** `toArray` after the asynchronous calls so far, and without blocking on a GPU. */
   toArrayAsync(): Promise<TypedArray> {
-    return this.session.fetch(() => this.to({ device: "cpu" }));
+    return sessionOf(this).fetch(() => this.to({ device: "cpu" }), arrayFor);
   }
 
-  /** The values of a tensor of any float type. */
+  /** The values of a tensor of any float type, in row-major order. */
   toFloat32Array(): Float32Array {
-    return this.session.heap.scope(() =>
+    return sessionOf(this).heap.scope(() =>
       (this.dtype === "float32" ? this : this.to({ dtype: "float32" })).toArray(),
     ) as Float32Array;
   }
 
-  /** The value of a tensor that has one. */
+  /** The value of a tensor that has exactly one. */
   item(): number {
     if (this.size !== 1) throw new ShapeError(`the tensor has ${this.size} values; expected 1`);
     return (this.dtype.endsWith("16") ? this.toFloat32Array() : this.toArray())[0] ?? NaN;
   }
 
   /** Another handle over this memory, which it keeps alive. Offset and strides are in elements. */
-  view(sizes: Shape, options: { offset?: number; strides?: Shape } = {}): Tensor {
-    const { session } = this;
+  view(shape: Shape, options: { offset?: number; strides?: Shape } = {}): Tensor {
+    const session = sessionOf(this);
     const { offset = 0, strides: given } = only("options", options, ["offset", "strides"]);
-    const shape = integers("shape", sizes);
+    shape = integers("shape", shape);
     const packed = packedStrides(shape);
     const strides = given ? integers("strides", given) : packed;
     if (strides.length !== shape.length)
@@ -196,14 +199,14 @@ export class Tensor extends Handle {
   }
 
   /** A view of a packed tensor in another shape, of which one size may be -1. */
-  reshape(sizes: Shape): Tensor {
-    const known = sizeOf(integers("shape", sizes).filter((size) => size !== -1));
-    const shape = sizes.map((size) => (size === -1 ? Math.floor(this.size / known) : size));
+  reshape(shape: Shape): Tensor {
+    const known = sizeOf(integers("shape", shape).filter((size) => size !== -1));
+    const sizes = shape.map((size) => (size === -1 ? Math.floor(this.size / known) : size));
     if (this.#description.strides)
       throw new ShapeError("the tensor isn't packed; reshape a copy from to()");
-    if (sizeOf(shape) !== this.size || sizes.indexOf(-1) !== sizes.lastIndexOf(-1))
-      throw new ShapeError(`shape is [${sizes.join(", ")}]; expected one of ${this.size} values`);
-    return this.view(shape);
+    if (sizeOf(sizes) !== this.size || shape.indexOf(-1) !== shape.lastIndexOf(-1))
+      throw new ShapeError(`shape is [${shape.join(", ")}]; expected one of ${this.size} values`);
+    return this.view(sizes);
   }
 
   /** A view with two axes swapped. Negative axes count from the last. */

@@ -6,9 +6,11 @@ import type { Tensor } from "./tensor.js";
 
 /** Anything with this method stands for what it returns, as the layers do. */
 export interface Module {
+  /** The tensors and layers that it holds, by name. */
   parameters(): Tree;
 }
 
+/** Tensors and layers, alone or nested. Each is named by its path, as "blocks.0.weight". */
 export type Tree =
   | Tensor
   | Int8Weight
@@ -24,8 +26,13 @@ export interface Leaf<T> {
   value: T;
 }
 
-export function isModule(node: unknown): node is Module {
+function isModule(node: unknown): node is Module {
   return typeof (node as Partial<Module> | null)?.parameters === "function";
+}
+
+/** Either part may be the root, whose name is empty. */
+export function memberName(parent: string, member: string): string {
+  return parent && member ? `${parent}.${member}` : parent + member;
 }
 
 export function flatten<T>(

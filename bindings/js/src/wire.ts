@@ -11,12 +11,16 @@ export interface Access {
 
 export type Word = number | string | Access;
 
+export function isAccess(word: Word): word is Access {
+  return typeof word === "object";
+}
+
 export interface Engine {
   readonly name: "native" | "wasm";
   /** Why it has fewer threads than were asked for, if so. */
   readonly note?: string | undefined;
   /** Gives the length of the whole reply, of which it writes what fits. */
-  call(request: Float64Array, reply: Float64Array, payload?: Uint8Array): number;
+  call(request: Float64Array, reply: Float64Array, payload?: DataView): number;
   /** One at a time. */
   callAsync(request: Float64Array, reply: Float64Array): Promise<number>;
   /** Where tensors live, if JavaScript can see it. Any call outdates the view. */

@@ -1,31 +1,38 @@
 import { only, record, refuse, text } from "./checks.js";
-import { BusyError } from "./errors.js";
-import { Handle } from "./handle.js";
+import { denseNote } from "./dense-note.js";
+import { ArgumentError, BusyError } from "./errors.js";
+import { cellOf, Handle, sessionOf } from "./handle.js";
 import { Int8Weight } from "./int8-weight.js";
-import { Int8Linear } from "./layers.js";
-import { Optimizer } from "./optimizer.js";
+import { FusedDense, Int8Linear } from "./layers/linear.js";
+import { Optimizer, slotsOf } from "./optimizer.js";
 import type { Session } from "./session.js";
-import { Tensor } from "./tensor.js";
-import { flatten } from "./tree.js";
+import { Tensor, zeros } from "./tensor.js";
+import { flatten, memberName } from "./tree.js";
 import type { Tree } from "./tree.js";
+import { isAccess } from "./wire.js";
 import type { Word } from "./wire.js";
 
+/** What a file holds beside its tensors and layers. */
 export interface SaveOptions {
-  /** Its state is stored under the names that it has for its parameters. */
+  /** Its state is saved under the names that its parameters have in the contents. */
   optimizer?: Optimizer;
+  /** Strings of your own. Keys that start with "quaver." are the format's. */
   metadata?: Record<string, string>;
 }
 
-type Stored = Tensor | Int8Weight | Int8Linear;
+type Stored = Tensor | Int8Weight | Int8Linear | FusedDense;
 
 function isStored(node: unknown): node is Stored {
-  return node instanceof Tensor || node instanceof Int8Weight || node instanceof Int8Linear;
+  return [Tensor, Int8Weight, Int8Linear, FusedDense].some((type) => node instanceof type);
 }
 
 /** Lists a file's contents at once, and reads their values when it writes. Use it in a scope. */
 export class Writer extends Handle {
+  /** Of the tensors so far. A tied one has several. */
+  readonly #names = new Map<Tensor, string[]>();
+
   constructor(session: Session, contents: Tree, options: SaveOptions = {}) {
-    super(session, session.send("writer_create").number(), "writer_destroy", []);
+    super(session, "Writer", session.send("writer_create").number(), []);
     const { optimizer, metadata = {} } = only("options", options, ["optimizer", "metadata"]);
     for (const [key, value] of Object.entries(record("options.metadata", metadata)))
       this.#list(
@@ -37,33 +44,43 @@ export class Writer extends Handle {
     // A mistyped field or a class that shows no tensors would replace a good file by an empty one.
     if (!leaves.length && (!contents || Object.getPrototypeOf(contents) !== Object.prototype))
       refuse("contents", contents, "something that holds a tensor, or {} for none");
-    for (const { name, value } of leaves) this.#add(text("a name", name), value);
+    for (const { name, value } of leaves) this.#add(name, value);
     if (optimizer) this.#addOptimizer(optimizer);
   }
 
-  get [Symbol.toStringTag](): string {
-    return "Writer";
-  }
-
   #list(command: string, ...words: Word[]): void {
+    const [session, cell] = [sessionOf(this), cellOf(this)];
     const plain = words.map((word) => {
-      if (typeof word !== "object") return word;
+      if (!isAccess(word)) return word;
       if (!word.cell.address)
         throw new BusyError(`${word.name} is still being made; await that first`);
-      this.session.heap.share(this.cell, word.cell.storages);
+      session.heap.share(cell, word.cell.storages);
       return word.cell.address;
     });
-    this.session.send(`writer_${command}`, [this.cell.address, ...plain]);
+    session.send(`writer_${command}`, [cell.address, ...plain]);
+  }
+
+  #remember(tensor: Tensor, name: string): void {
+    this.#names.set(tensor, [...(this.#names.get(tensor) ?? []), name]);
   }
 
   #add(name: string, value: Stored): void {
-    const { session } = this;
-    const place = `contents.${name}`;
+    const place = memberName("contents", text("a name", name));
     if (value instanceof Tensor) {
-      this.#list("add", name, session.admit(place, value, "Tensor"));
-      return;
+      this.#list("add", name, sessionOf(this).admit(place, value, "Tensor"));
+      this.#remember(value, name);
+    } else if (value instanceof FusedDense) {
+      sessionOf(this).table.struct("qv_dense_options", `${place}.options`, value.options);
+      this.#list("set_metadata", ...denseNote(name, value.activation));
+      for (const part of flatten(place, value.parameters(), isStored))
+        this.#add(memberName(name, part.name), part.value);
+    } else {
+      this.#addInt8Layer(name, place, value instanceof Int8Linear ? value : new Int8Linear(value));
     }
-    const { weight, bias, options } = value instanceof Int8Linear ? value : new Int8Linear(value);
+  }
+
+  #addInt8Layer(name: string, place: string, { weight, bias, options }: Int8Linear): void {
+    const session = sessionOf(this);
     this.#list(
       "add_int8_layer",
       name,
@@ -71,17 +88,19 @@ export class Writer extends Handle {
       bias ? session.admit(`${place}.bias`, bias, "Tensor") : 0,
       ...session.table.struct("qv_int8_options", `${place}.options`, options),
     );
+    if (bias) this.#remember(bias, memberName(name, "bias"));
   }
 
   #addOptimizer(optimizer: unknown): void {
     if (!(optimizer instanceof Optimizer)) refuse("options.optimizer", optimizer, "an Optimizer");
-    const { table } = this.session;
-    for (const { name, entry } of optimizer.slots())
-      this.#list(
-        "add_optimizer_state",
-        text("a parameter's name", name),
-        ...table.struct("qv_optimizer_entry", name, entry),
-      );
+    const { table } = sessionOf(this);
+    for (const { name, value, entry } of slotsOf(optimizer)) {
+      const names = this.#names.get(value) ?? [];
+      const saved = names.includes(name) ? name : names[0];
+      if (saved === undefined)
+        throw new ArgumentError(`the optimizer's parameter "${name}" isn't among the contents`);
+      this.#list("add_optimizer_state", saved, ...table.struct("qv_optimizer_entry", name, entry));
+    }
     this.#list(
       "add_step_options",
       ...table.struct("qv_step_options", "stepOptions", optimizer.stepOptions),
@@ -89,17 +108,15 @@ export class Writer extends Handle {
   }
 
   #finish(command: string, destination: Word): void {
-    this.session.submit(command, [
-      this.session.admit("a tensor to save", this, "Writer"),
-      destination,
-    ]);
+    const session = sessionOf(this);
+    session.submit(command, [session.admit("a tensor to save", this, "Writer"), destination]);
   }
 
   /** The file's bytes. */
   toTensor(): Tensor {
-    const { session } = this;
-    const bytes = session.send("writer_measure", [this.cell.address]).number();
-    const buffer = Tensor.zeros(session, [bytes], "uint8", "cpu");
+    const session = sessionOf(this);
+    const bytes = session.send("writer_measure", [cellOf(this).address]).number();
+    const buffer = zeros(session, [bytes], "uint8", "cpu");
     this.#finish("writer_fill", session.admit("the buffer", buffer, "Tensor", true));
     return buffer;
   }

@@ -6,7 +6,6 @@ import { softmax, stack } from "./glue.js";
 
 const HIDDEN = 64;
 const BATCH = 16;
-const OPTIONS = { activation: "gelu" } as const;
 
 export interface Example {
   embedding: Float32Array;
@@ -49,7 +48,7 @@ export class Classifier {
       return qv.tensor(Float32Array.from({ length: outputs * inputs }, draw), [outputs, inputs]);
     };
     const network = new FusedMLP(
-      new FusedDense(weight(HIDDEN, width), qv.zeros([HIDDEN]), OPTIONS),
+      new FusedDense(weight(HIDDEN, width), qv.zeros([HIDDEN]), { activation: "gelu" }),
       new FusedDense(weight(labels.length, HIDDEN), qv.zeros([labels.length])),
     );
     const optimizer = new Optimizer(network, "adam", {
@@ -65,10 +64,10 @@ export class Classifier {
     const labels = parseList<string>(file.metadata.labels, "string");
     const losses = parseList<number>(file.metadata.losses, "number");
     const parts = qv.scope(() => {
-      const network = new FusedMLP(file.fusedDense("fc1", OPTIONS), file.fusedDense("fc2"));
+      const network = new FusedMLP(file.loadDenseLayer("fc1"), file.loadDenseLayer("fc2"));
       if (network.forward(qv.zeros([width])).size !== labels.length)
         throw new Error("the file's classifier doesn't fit its labels");
-      return { network, optimizer: file.optimizer(network) };
+      return { network, optimizer: file.loadOptimizer(network) };
     });
     return new Classifier(qv, parts, labels, losses);
   }

@@ -52,7 +52,7 @@ export class Encoder {
         }),
       );
 
-    this.#words = file.tensor("embeddings.word_embeddings.weight", { dtype: "float16" });
+    this.#words = file.load("embeddings.word_embeddings.weight", { dtype: "float16" });
     const firstType = values("embeddings.token_type_embeddings.weight");
     this.#positions = values("embeddings.position_embeddings.weight").map(
       (value, index) => value + (firstType[index % this.width] ?? NaN),

@@ -35,7 +35,7 @@ export async function forwardOnPhone(mostPages) {
     return new Memory(limits);
   };
   try {
-    return await forward({ threads: 2 });
+    return await forward({ engine: "wasm", threads: 2 });
   } finally {
     WebAssembly.Memory = Memory;
   }
@@ -52,6 +52,6 @@ export async function reluInWorker() {
 
 export async function refusals() {
   const qv = await init();
-  const attempts = [qv.save("model", {}), qv.load("model"), init({ engine: "native" })];
+  const attempts = [qv.save("model", {}), qv.open("model"), init({ engine: "native" })];
   return Promise.all(attempts.map((attempt) => attempt.catch((error) => error.name)));
 }

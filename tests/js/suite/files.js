@@ -39,8 +39,8 @@ test("tensors of every dtype, names and metadata survive a file", async (qv) => 
   same(file.names, Object.keys(tensors).sort());
   same([file.metadata.note, file.metadata["quaver.format_version"]], [metadata.note, "1"]);
   same(file.describe("bfloat16"), { dtype: "BF16", byteLength: 6, shape: [3, 1] });
-  for (const name in tensors) same(file.tensor(name), tensors[name]);
-  same(file.tensor("float16", { dtype: "float32" }), tensors.float32);
+  for (const name in tensors) same(file.load(name), tensors[name]);
+  same(file.load("float16", { dtype: "float32" }), tensors.float32);
 });
 
 test("a file from elsewhere is read, with element types that Quaver lacks", (qv) => {
@@ -50,8 +50,8 @@ test("a file from elsewhere is read, with element types that Quaver lacks", (qv)
     odd: { dtype: "F32", shape: [1], data_offsets: [9, 13] },
   };
   const file = qv.deserialize(safetensors(header, [5, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0x80, 0x3f]));
-  same(new BigInt64Array(file.bytes("ids").buffer), [5n]);
-  throws(() => file.tensor("ids"), DTypeError, /I64/);
+  same(new BigInt64Array(file.viewBytes("ids").toArray().buffer), [5n]);
+  throws(() => file.load("ids"), DTypeError, /I64/);
   const view = file.view("odd");
   file.dispose();
   throws(() => view.write([2]), ArgumentError, /read.only/);
@@ -70,17 +70,44 @@ test("layers come back under bitsandbytes' keys with their options", (qv) => {
   for (const key of ["weight", "SCB", "bias", "weight_format"])
     ok(file.names.includes(`blocks.0.int8.${key}`));
   const loaded = [
-    file.int8Linear("blocks.0.int8"),
-    new FusedMLP(file.fusedDense("mlp.fc1", { activation: "silu" }), file.fusedDense("mlp.fc2")),
+    file.loadInt8Layer("blocks.0.int8"),
+    new FusedMLP(file.loadDenseLayer("mlp.fc1"), file.loadDenseLayer("mlp.fc2")),
   ];
-  same(file.int8Linear("bare").weight.export(), int8.weight.export());
-  throws(() => file.fusedDense("bare"), FormatError, /int8Linear/);
+  same(file.loadInt8Layer("bare").weight.export(), int8.weight.export());
+  throws(() => file.loadDenseLayer("bare"), FormatError, /loadInt8Layer/);
   file.dispose();
-  same(loaded[0].options, options);
+  same([loaded[0].options, loaded[1].fc1.activation], [options, "silu"]);
   same(
     loaded.map((layer) => layer.forward(matrix)),
     [int8.forward(matrix), mlp.forward(matrix)],
   );
+});
+
+test("a float layer's activation is saved, may be replaced, and is checked", (qv) => {
+  const weight = qv.zeros([2, 2]);
+  const file = qv.deserialize(qv.serialize(new FusedDense(weight, null, { activation: "gelu" })));
+  same([file.names, file.metadata["quaver.dense."]], [["weight"], '{"activation":"gelu"}']);
+  same(
+    [{}, { activation: "relu" }].map((options) => file.loadDenseLayer("", options).activation),
+    ["gelu", "relu"],
+  );
+  const noted = (metadata) =>
+    qv.deserialize(qv.serialize({ a: { weight } }, { metadata })).loadDenseLayer("a");
+  same(noted({}).activation, undefined);
+  for (const note of ['{"activation":"tanh"}', '{"heuristic":1}', "null", "{"])
+    throws(() => noted({ "quaver.dense.a": note }), FormatError, /"quaver.dense.a"/);
+});
+
+test("optimizer state is saved under its parameters' names in the file", (qv) => {
+  const head = new FusedDense(randomTensor(qv, [2, 2], 1));
+  const body = Int8Linear.fromFloat(head.weight, qv.zeros([2]));
+  const optimizer = new Optimizer([head, body]);
+  optimizer.step([{ weight: head.weight.to() }, { bias: qv.tensor([1, 2]) }]);
+  const file = qv.deserialize(qv.serialize({ head, body, tied: head.weight }, { optimizer }));
+  same(file.optimized, ["body.bias", "head.weight"]);
+  same(Object.values(file.loadOptimizer({ head, body }).state), Object.values(optimizer.state));
+  throws(() => file.loadOptimizer(head), FormatError, /for "weight".*"head.weight"/);
+  throws(() => qv.serialize({ head }, { optimizer }), ArgumentError, /"1.bias" isn't among/);
 });
 
 test("saving, loading and going on equals an unbroken run, for every optimizer", (qv) => {
@@ -103,7 +130,7 @@ test("saving, loading and going on equals an unbroken run, for every optimizer",
     });
     train(optimizer, 10);
     const file = qv.deserialize(qv.serialize(params, { optimizer }));
-    const resumed = file.optimizer({ big: file.tensor("big"), small: file.tensor("small") });
+    const resumed = file.loadOptimizer({ big: file.load("big"), small: file.load("small") });
     same([resumed.options.method, resumed.overrides], [method, optimizer.overrides]);
     for (const each of [optimizer, resumed]) train(each, 20);
     same([resumed.params, resumed.state], [params, optimizer.state]);
@@ -124,11 +151,11 @@ test("a file that is something else, or lacks what is asked for, says so", (qv) 
     /LFS/,
   );
   throws(() => qv.deserialize("model.safetensors"), ArgumentError, /Uint8Array/);
-  throws(() => file.tensor("v"), FormatError, /"v"/);
-  throws(() => file.tensor("w\0"), ArgumentError, /NUL/);
-  throws(() => file.int8Linear("w"), FormatError, /w\./);
-  throws(() => file.optimizer({ w, v: longer }), FormatError, /v/);
-  throws(() => file.optimizer({ w: longer }), FormatError, /optimizer\.w/);
+  throws(() => file.load("v"), FormatError, /"v"/);
+  throws(() => file.load("w\0"), ArgumentError, /NUL/);
+  throws(() => file.loadInt8Layer("w"), FormatError, /w\./);
+  throws(() => file.loadOptimizer({ w, v: longer }), FormatError, /v/);
+  throws(() => file.loadOptimizer({ w: longer }), FormatError, /optimizer\.w/);
   throws(() => qv.serialize({ w, n: 3 }), ArgumentError, /contents.n is 3/);
   throws(() => qv.serialize({ a: { b: w }, "a.b": w }), ArgumentError, /twice/);
   throws(() => qv.serialize({ w }, { metadata: { epoch: 3 } }), ArgumentError, /epoch is 3/);

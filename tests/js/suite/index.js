@@ -4,10 +4,13 @@ import { init } from "../support/quaver.js";
 import "./background.js";
 import "./files.js";
 import "./handles.js";
+import "./hard-layers.js";
+import "./hard-training.js";
 import "./layers.js";
 import "./memory.js";
 import "./ops.js";
 import "./optimizers.js";
+import "./properties.js";
 import "./tensors.js";
 
 export const names = [...cases.keys()];

@@ -1,4 +1,4 @@
-import { close, ok, relativeError, same, test, throws } from "../support/check.js";
+import { close, ok, relativeError, same, test, throws, TOLERANCES } from "../support/check.js";
 import {
   ArgumentError,
   DTypeError,
@@ -10,7 +10,6 @@ import {
 } from "../support/quaver.js";
 import { layer, randomTensor, values } from "../support/reference.js";
 
-const TOLERANCES = { float32: 1e-5, float16: 2e-3, bfloat16: 1e-2 };
 const ACTIVATIONS = ["relu", "sqrelu", "silu", "gelu_approx", "swiglu"];
 
 function make(kind, qv, [width, depth], seed, options, dtype) {

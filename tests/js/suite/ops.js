@@ -204,7 +204,6 @@ test("a refused op names its argument and leaks nothing", (qv) => {
   throws(() => qv.dense(x, matrix, null, { heuristic: 2 ** 32 }), ArgumentError, /32 bits/);
   throws(() => qv.int8WeightQuantize(Float32Array.of(1)), ShapeError, /matrix/);
   throws(() => qv.crossEntropy(x, Float32Array.of(0, 1)), DTypeError, /targets/);
-  for (const blockSize of [0, -1, 100, 2 ** 64, NaN])
-    throws(() => qv.blockwiseQuantize(x, { blockSize }), ArgumentError, /block_?size/i);
+  throws(() => qv.blockwiseQuantize(x, { nested: "no" }), ArgumentError, /nested is "no"/);
   same(qv.memory(), before);
 });

@@ -5,6 +5,7 @@ import {
   DTypeError,
   ShapeError,
   SizeOverflowError,
+  Tensor,
 } from "../support/quaver.js";
 
 test("a tensor takes its dtype from its array, and gives the same values back", (qv) => {
@@ -58,6 +59,40 @@ test("arrays are copied on the way in and out", (qv) => {
   same([result.length, tensor.toArray()], [0, [1, 2]]);
 });
 
+test("shared and resizable buffers are read as they are now", (qv) => {
+  const { buffer: shared } = new WebAssembly.Memory({ initial: 1, maximum: 1, shared: true });
+  const resizable = new ArrayBuffer(16, { maxByteLength: 4096 });
+  const tracking = new Float32Array(resizable, 8);
+  resizable.resize(20);
+  for (const array of [new Float32Array(shared, 12, 3), tracking]) {
+    array.set([1, 2, 3]);
+    same(qv.tensor(array).toArray(), [1, 2, 3]);
+  }
+  const bytes = qv.serialize({ x: qv.tensor([5]) });
+  new Uint8Array(shared).set(bytes, 1);
+  same(
+    qv
+      .deserialize(new Uint8Array(shared, 1, bytes.length))
+      .load("x")
+      .item(),
+    5,
+  );
+});
+
+test("a buffer that was detached or has shrunk is refused, not taken for empty", (qv) => {
+  const moved = Float32Array.of(1, 2);
+  structuredClone(moved, { transfer: [moved.buffer] });
+  const shrunk = new Float32Array(new ArrayBuffer(16, { maxByteLength: 16 }), 8, 2);
+  shrunk.buffer.resize(4);
+  for (const array of [moved, shrunk]) {
+    throws(() => qv.tensor(array), ArgumentError, /data has no values.*detached/);
+    throws(() => qv.activate(array, "relu"), ArgumentError, /detached/);
+    throws(() => qv.zeros([2]).write(array), ArgumentError, /detached/);
+    throws(() => qv.deserialize(array), ArgumentError, /bytes has no values/);
+  }
+  throws(() => qv.deserialize(moved.buffer), ArgumentError, /detached/);
+});
+
 test("views share memory, and ops read them through their strides", (qv) => {
   const base = qv.tensor([0, 1, 2, 3, 4, 5], [2, 3]);
   const turned = base.transpose();
@@ -84,6 +119,7 @@ test("bad data, shapes and views are refused by name", (qv) => {
   throws(() => qv.tensor([200], [1], { dtype: "int8" }), DTypeError, /200, which int8 can't/);
   throws(() => qv.tensor(new Uint16Array(2)), DTypeError, /Uint16Array with a dtype/);
   throws(() => qv.tensor(new BigInt64Array(2)), DTypeError, /BigInt64Array/);
+  throws(() => new Tensor([1, 2]), ArgumentError, /Tensor has no public constructor/);
   throws(() => qv.tensor("12"), DTypeError, /data is "12"/);
   throws(() => qv.zeros([2], "float64"), DTypeError, /float64/);
   throws(() => qv.zeros([2], "float32", "gpu"), DeviceError, /"gpu"/);

@@ -2,6 +2,9 @@
 
 export const cases = new Map();
 
+/** The contract's relative Frobenius errors. */
+export const TOLERANCES = { float32: 1e-5, float16: 2e-3, bfloat16: 1e-2 };
+
 /** `body` gets a runtime, and the options that made it. It must leave no call unfinished. */
 export function test(name, body) {
   if (cases.has(name)) throw new Error(`two tests are named "${name}"`);
@@ -38,7 +41,7 @@ export function relativeError(actual, expected) {
 }
 
 /** Within a relative Frobenius error; by default the contract's for float32. */
-export function close(actual, expected, tolerance = 1e-5) {
+export function close(actual, expected, tolerance = TOLERANCES.float32) {
   const error = relativeError(actual, expected);
   ok(error <= tolerance, `the relative error is ${error}; expected at most ${tolerance}`);
 }

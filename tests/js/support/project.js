@@ -5,6 +5,7 @@ import path from "node:path";
 import { fileURLToPath } from "node:url";
 
 export const root = fileURLToPath(new URL("../../..", import.meta.url));
+export const engine = process.env.QUAVER_TEST_ENGINE ?? "native";
 
 /** A folder outside the checkout, removed when the process ends. */
 export function scratchFolder() {

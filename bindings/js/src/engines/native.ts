@@ -1,6 +1,6 @@
-import { messageOf, UnavailableError } from "../errors.js";
+import { UnavailableError } from "../errors.js";
 import type { Engine } from "../wire.js";
-import { nodeBuiltin } from "../../../../wasm/instance.js";
+import { messageOf, nodeBuiltin } from "../../../../wasm/instance.js";
 
 type Addon = Required<Pick<Engine, "call" | "callAsync" | "countMemory">>;
 
@@ -21,11 +21,5 @@ function requireAddon(): Addon {
 
 export function openNative(): Engine {
   const { call, callAsync, countMemory } = requireAddon();
-  return {
-    name: "native",
-    call: (request, reply, payload) =>
-      payload ? call(request, reply, payload) : call(request, reply),
-    callAsync,
-    countMemory,
-  };
+  return { name: "native", call, callAsync, countMemory };
 }

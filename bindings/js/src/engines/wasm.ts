@@ -6,7 +6,7 @@ import { REPLY_WORDS } from "../wire.js";
 import type { Engine } from "../wire.js";
 import type { WasmOptions } from "../init-options.js";
 
-/** A qv_js_message is seven 32-bit words; its request and reply follow it in one block. */
+/** A qv_js_message is eight 32-bit words; its request and reply follow it in one block. */
 const HEADER_WORDS = 8;
 const FINISHED = 6;
 const HEADER_BYTES = HEADER_WORDS * 4;
@@ -64,7 +64,7 @@ class WasmEngine implements Engine {
     }
     const { address } = this.#blocks[which];
     const start = address + HEADER_BYTES;
-    const header = [start, request.length, start + request.byteLength, reply.length, 0, 0, 0];
+    const header = [start, request.length, start + request.byteLength, reply.length, 0, 0, 0, 0];
     const { buffer } = this.#module.memory;
     new Uint32Array(buffer, address, HEADER_WORDS).set(header);
     new Float64Array(buffer, start, request.length).set(request);

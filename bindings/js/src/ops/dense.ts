@@ -1,6 +1,6 @@
 /** Activations, and the float linear layer and MLP. z is a layer's output before its activation. */
-import { choice, only } from "../checks.js";
-import type { Activation } from "../names.js";
+import { choice, flag, only, record, refuse } from "../checks.js";
+import type { Activation, FloatDType } from "../names.js";
 import type { Session } from "../session.js";
 import type { Tensor } from "../tensor.js";
 import {
@@ -13,8 +13,14 @@ import {
   widthAfter,
   widthBefore,
 } from "./outputs.js";
-import type { BiasGradient, Optional } from "./outputs.js";
 
+/** For the backward ops that can sum a bias's gradient on the way. */
+export interface BiasGradientOptions {
+  /** Also give the bias's gradient, in this type. */
+  biasDtype?: FloatDType | undefined;
+}
+
+/** How a GPU takes a float product. A CPU ignores them. */
 export interface ProductOptions {
   /** The cuBLASLt candidate to use, 0 to 7. Default: -1, Quaver's choice. */
   heuristic?: number;
@@ -22,15 +28,18 @@ export interface ProductOptions {
   allowTf32?: boolean;
 }
 
+/** qv_dense_options. */
 export interface DenseOptions extends ProductOptions {
   activation?: Activation;
 }
 
+/** The options of `mlp`. */
 export interface MlpOptions extends DenseOptions {
   /** Keep `saved` and `hidden` for the backward pass (0), only `saved` (1), or neither (2). */
   checkpointLvl?: 0 | 1 | 2;
 }
 
+/** An MLP's output, and what its checkpoint level keeps for `mlpBackward`. */
 export interface MlpPass {
   y: Tensor;
   saved: Tensor | null;
@@ -38,6 +47,7 @@ export interface MlpPass {
 }
 
 const MLP_INPUTS = ["x", "weight1", "bias1", "weight2", "bias2"] as const;
+/** An argument of `mlp` that has a gradient. */
 export type MlpInput = (typeof MLP_INPUTS)[number];
 
 /** activation(z). "swiglu" is silu(first half of the columns) * second half. */
@@ -51,9 +61,9 @@ export function activate(s: Session, z: Tensor, activation: Activation): Tensor 
 export function activateBackward(
   s: Session,
   gradY: Tensor,
-  saved: Optional,
+  saved: Tensor | null,
   activation: Activation,
-  options: BiasGradient = {},
+  options: BiasGradientOptions = {},
 ): { gradZ: Tensor; gradBias: Tensor | null } {
   const { biasDtype } = only("options", options, ["biasDtype"]);
   const width = widthBefore(activation, columnsOf(gradY));
@@ -70,7 +80,7 @@ export function dense(
   s: Session,
   x: Tensor,
   weight: Tensor,
-  bias?: Optional,
+  bias?: Tensor | null,
   options: DenseOptions = {},
 ): Tensor {
   const y = outputRows(s, x, widthAfter(options.activation, rowsOf(weight)));
@@ -83,12 +93,13 @@ export function denseSaving(
   s: Session,
   x: Tensor,
   weight: Tensor,
-  bias: Optional,
-  { mask = true, ...options }: DenseOptions & { mask?: boolean } = {},
+  bias: Tensor | null,
+  options: DenseOptions & { mask?: boolean } = {},
 ): { y: Tensor; saved: Tensor } {
-  const y = outputRows(s, x, widthAfter(options.activation, rowsOf(weight)));
-  const saved = outputSaved(s, x, rowsOf(weight), options.activation, mask);
-  s.op("dense", { x, weight, bias, options, y, saved });
+  const { mask = true, ...rest } = record("options", options);
+  const y = outputRows(s, x, widthAfter(rest.activation, rowsOf(weight)));
+  const saved = outputSaved(s, x, rowsOf(weight), rest.activation, flag("options.mask", mask));
+  s.op("dense", { x, weight, bias, options: rest, y, saved });
   return { y, saved };
 }
 
@@ -97,15 +108,16 @@ export function denseBackwardInput(
   s: Session,
   gradZ: Tensor,
   weight: Tensor,
-  saved?: Optional,
-  { biasDtype, ...options }: DenseOptions & BiasGradient = {},
+  saved?: Tensor | null,
+  options: DenseOptions & BiasGradientOptions = {},
 ): { gradX: Tensor; gradBias: Tensor | null } {
-  const width = widthBefore(options.activation, columnsOf(weight));
+  const { biasDtype, ...rest } = record("options", options);
+  const width = widthBefore(rest.activation, columnsOf(weight));
   const grads = {
     gradX: outputRows(s, gradZ, width),
     gradBias: outputBias(s, gradZ, width, biasDtype),
   };
-  s.op("denseBackwardInput", { gradZ, weight, saved, options, ...grads });
+  s.op("denseBackwardInput", { gradZ, weight, saved, options: rest, ...grads });
   return grads;
 }
 
@@ -114,11 +126,12 @@ export function denseBackwardWeight(
   s: Session,
   gradZ: Tensor,
   x: Tensor,
-  { biasDtype, ...options }: ProductOptions & BiasGradient = {},
+  options: ProductOptions & BiasGradientOptions = {},
 ): { gradWeight: Tensor; gradBias: Tensor | null } {
+  const { biasDtype, ...rest } = record("options", options);
   const gradWeight = output(s, x, [columnsOf(gradZ), columnsOf(x)]);
   const gradBias = outputBias(s, x, columnsOf(gradZ), biasDtype);
-  s.op("denseBackwardWeight", { gradZ, x, options, gradWeight, gradBias });
+  s.op("denseBackwardWeight", { gradZ, x, options: rest, gradWeight, gradBias });
   return { gradWeight, gradBias };
 }
 
@@ -127,11 +140,12 @@ export function mlp(
   s: Session,
   x: Tensor,
   weight1: Tensor,
-  bias1: Optional,
+  bias1: Tensor | null,
   weight2: Tensor,
-  bias2: Optional,
-  { activation = "gelu_approx", checkpointLvl = 2, ...options }: MlpOptions = {},
+  bias2: Tensor | null,
+  options: MlpOptions = {},
 ): MlpPass {
+  const { activation = "gelu_approx", checkpointLvl = 2, ...rest } = record("options", options);
   const level = choice("options.checkpointLvl", checkpointLvl, [0, 1, 2]);
   const width = rowsOf(weight1);
   const pass = {
@@ -139,7 +153,7 @@ export function mlp(
     saved: level < 2 ? outputSaved(s, x, width, activation, level === 0) : null,
     hidden: level === 0 ? outputRows(s, x, widthAfter(activation, width)) : null,
   };
-  s.op("mlp", { x, weight1, bias1, weight2, bias2, options: { activation, ...options }, ...pass });
+  s.op("mlp", { x, weight1, bias1, weight2, bias2, options: { activation, ...rest }, ...pass });
   return pass;
 }
 
@@ -149,19 +163,17 @@ export function mlpBackward(
   gradY: Tensor,
   x: Tensor,
   weight1: Tensor,
-  bias1: Optional,
+  bias1: Tensor | null,
   weight2: Tensor,
-  bias2: Optional,
-  saved?: Optional,
-  hidden?: Optional,
-  {
-    activation = "gelu_approx",
-    wanted = MLP_INPUTS,
-    ...options
-  }: DenseOptions & { wanted?: readonly MlpInput[] } = {},
+  bias2: Tensor | null,
+  saved?: Tensor | null,
+  hidden?: Tensor | null,
+  options: DenseOptions & { wanted?: readonly MlpInput[] } = {},
 ): Record<`grad${Capitalize<MlpInput>}`, Tensor | null> {
+  const { activation = "gelu_approx", wanted = MLP_INPUTS, ...rest } = record("options", options);
+  if (!Array.isArray(wanted as unknown)) refuse("options.wanted", wanted, "an array");
   for (const name of wanted) choice("each of options.wanted", name, MLP_INPUTS);
-  const gradient = (name: MlpInput, input: Optional): Tensor | null =>
+  const gradient = (name: MlpInput, input: Tensor | null): Tensor | null =>
     input && wanted.includes(name) ? output(s, input) : null;
   const grads = {
     gradX: gradient("x", x),
@@ -171,6 +183,6 @@ export function mlpBackward(
     gradBias2: gradient("bias2", bias2),
   };
   const inputs = { gradY, x, weight1, bias1, weight2, saved, hidden };
-  s.op("mlpBackward", { ...inputs, options: { activation, ...options }, ...grads });
+  s.op("mlpBackward", { ...inputs, options: { activation, ...rest }, ...grads });
   return grads;
 }

@@ -1,8 +1,11 @@
 /** The int8 linear layer and MLP, and the weights that they take. */
-import { Int8Weight } from "../int8-weight.js";
+import { flag, record, refuse } from "../checks.js";
+import { adoptWeight, newWeight } from "../int8-weight.js";
+import type { Int8Weight } from "../int8-weight.js";
 import type { Activation, Backward, FloatDType, Mode } from "../names.js";
 import type { Session } from "../session.js";
 import type { Tensor } from "../tensor.js";
+import type { BiasGradientOptions } from "./dense.js";
 import {
   columnsOf,
   output,
@@ -12,8 +15,8 @@ import {
   rowsOf,
   widthAfter,
 } from "./outputs.js";
-import type { BiasGradient, Optional } from "./outputs.js";
 
+/** qv_int8_options. */
 export interface Int8Options {
   /** A column of x holding an entry with abs >= this stays float; 0: none does. Default: 6. */
   threshold?: number;
@@ -28,7 +31,7 @@ export interface Int8Options {
 export function int8WeightQuantize(s: Session, matrix: Tensor): Int8Weight {
   const source = s.admit("matrix", matrix, "Tensor");
   const device = matrix.device === "pinned" ? "cpu" : matrix.device;
-  const weight = new Int8Weight(s, 0, [rowsOf(matrix), columnsOf(matrix)], device);
+  const weight = newWeight(s, 0, [rowsOf(matrix), columnsOf(matrix)], device);
   s.submit("int8_weight_quantize", [source], weight);
   return weight;
 }
@@ -40,19 +43,19 @@ export function int8WeightBorrow(s: Session, codes: Tensor, scales: Tensor): Int
     "int8_weight_borrow",
     cells.map(({ address }) => address),
   );
-  return Int8Weight.adopt(
+  return adoptWeight(
     s,
     reply.number(),
     cells.flatMap(({ storages }) => storages),
   );
 }
 
-/** activation(x Wᵀ + bias), in x's dtype. */
+/** activation(x Wᵀ + bias), in the dtype of x [..., K]. A row with a NaN or Inf comes out NaN. */
 export function int8Linear(
   s: Session,
   x: Tensor,
   weight: Int8Weight,
-  bias?: Optional,
+  bias?: Tensor | null,
   options: Int8Options = {},
 ): Tensor {
   const y = outputRows(s, x, widthAfter(options.activation, rowsOf(weight)));
@@ -65,7 +68,7 @@ export function int8LinearSaving(
   s: Session,
   x: Tensor,
   weight: Int8Weight,
-  bias: Optional,
+  bias: Tensor | null,
   options: Int8Options = {},
 ): { y: Tensor; saved: Tensor } {
   const y = outputRows(s, x, widthAfter(options.activation, rowsOf(weight)));
@@ -74,7 +77,7 @@ export function int8LinearSaving(
   return { y, saved };
 }
 
-/** gradZ W. */
+/** x's gradient gradZ W, for the pre-activation's gradient gradZ [..., N]. */
 export function int8LinearBackwardInput(
   s: Session,
   gradZ: Tensor,
@@ -91,11 +94,12 @@ export function int8LinearBackwardWeight(
   s: Session,
   gradZ: Tensor,
   x: Tensor,
-  { biasDtype, ...options }: Int8Options & BiasGradient = {},
+  options: Int8Options & BiasGradientOptions = {},
 ): { gradWeight: Tensor; gradBias: Tensor | null } {
+  const { biasDtype, ...rest } = record("options", options);
   const gradWeight = output(s, x, [columnsOf(gradZ), columnsOf(x)]);
   const gradBias = outputBias(s, x, columnsOf(gradZ), biasDtype);
-  s.op("int8LinearBackwardWeight", { gradZ, x, options, gradWeight, gradBias });
+  s.op("int8LinearBackwardWeight", { gradZ, x, options: rest, gradWeight, gradBias });
   return { gradWeight, gradBias };
 }
 
@@ -104,15 +108,18 @@ export function int8Mlp(
   s: Session,
   x: Tensor,
   weight1: Int8Weight,
-  bias1: Optional,
+  bias1: Tensor | null,
   weight2: Int8Weight,
-  bias2: Optional,
-  { activation = "gelu_approx", save = false, ...options }: Int8Options & { save?: boolean } = {},
+  bias2: Tensor | null,
+  options: Int8Options & { save?: boolean } = {},
 ): { y: Tensor; saved: Tensor | null } {
+  const { activation = "gelu_approx", save = false, ...rest } = record("options", options);
   const y = outputRows(s, x, rowsOf(weight2));
-  const saved = save ? outputSaved(s, x, rowsOf(weight1), activation, true) : null;
+  const saved = flag("options.save", save)
+    ? outputSaved(s, x, rowsOf(weight1), activation, true)
+    : null;
   const layers = { weight1, bias1, weight2, bias2 };
-  s.op("int8Mlp", { x, ...layers, options: { activation, ...options }, y, saved });
+  s.op("int8Mlp", { x, ...layers, options: { activation, ...rest }, y, saved });
   return { y, saved };
 }
 
@@ -120,23 +127,21 @@ export function int8Mlp(
 export function int8MlpBackward(
   s: Session,
   gradY: Tensor,
-  x: Optional,
+  x: Tensor | null,
   weight1: Int8Weight,
-  bias1: Optional,
+  bias1: Tensor | null,
   weight2: Int8Weight,
-  saved?: Optional,
-  {
-    activation = "gelu_approx",
-    biasDtypes = [],
-    ...options
-  }: Int8Options & { biasDtypes?: readonly (FloatDType | undefined)[] } = {},
+  saved?: Tensor | null,
+  options: Int8Options & { biasDtypes?: readonly (FloatDType | undefined)[] } = {},
 ): { gradX: Tensor; gradBias1: Tensor | null; gradBias2: Tensor | null } {
+  const { activation = "gelu_approx", biasDtypes = [], ...rest } = record("options", options);
+  if (!Array.isArray(biasDtypes as unknown)) refuse("options.biasDtypes", biasDtypes, "an array");
   const grads = {
     gradX: outputRows(s, gradY, columnsOf(weight1)),
     gradBias1: outputBias(s, gradY, rowsOf(weight1), biasDtypes[0]),
     gradBias2: outputBias(s, gradY, rowsOf(weight2), biasDtypes[1]),
   };
   const inputs = { gradY, x, weight1, bias1, weight2, saved };
-  s.op("int8MlpBackward", { ...inputs, options: { activation, ...options }, ...grads });
+  s.op("int8MlpBackward", { ...inputs, options: { activation, ...rest }, ...grads });
   return grads;
 }

@@ -1,21 +1,25 @@
 /** The steps of LLM.int8(), one at a time. Leading dimensions of [..., K] count as rows. */
-import { only } from "../checks.js";
+import { integer, only, record } from "../checks.js";
 import type { FloatDType, Layout } from "../names.js";
 import type { Session } from "../session.js";
 import type { Shape, Tensor } from "../tensor.js";
 import { columnsOf, output, outputRows, rowsOf, shapeOf } from "./outputs.js";
-import type { Optional } from "./outputs.js";
 
-interface Threshold {
+/** qv_int8_quantize_options. */
+export interface Int8QuantizeOptions {
   /** Entries with abs >= this are outliers. Default: 0, none is. */
   threshold?: number;
 }
 
-interface Transposed {
+/** qv_layout_options. */
+export interface LayoutOptions {
+  /** Default: "row". */
+  layout?: Layout;
   /** The tiled tensor holds the matrix's transpose. */
   transpose?: boolean;
 }
 
+/** int8 codes in x's shape, and a float32 scale a row. */
 export interface RowQuantized {
   codes: Tensor;
   scales: Tensor;
@@ -23,6 +27,7 @@ export interface RowQuantized {
   outliers: Tensor | null;
 }
 
+/** Two sets of int8 codes in x's shape: with a scale a row, and with a scale a column. */
 export interface DoubleQuantized {
   rowCodes: Tensor;
   rowScales: Tensor;
@@ -31,7 +36,7 @@ export interface DoubleQuantized {
   outliers: Tensor | null;
 }
 
-function rowOutputs(s: Session, x: Tensor, { threshold }: Threshold): RowQuantized {
+function rowOutputs(s: Session, x: Tensor, { threshold }: Int8QuantizeOptions): RowQuantized {
   return {
     codes: output(s, x, shapeOf(x), "int8"),
     scales: output(s, x, shapeOf(x).slice(0, -1), "float32"),
@@ -43,18 +48,26 @@ function floatOutput(s: Session, like: Tensor, options: { dtype?: FloatDType }):
   return output(s, like, shapeOf(like), only("options", options, ["dtype"]).dtype ?? "float32");
 }
 
+function orderOf(layout: Layout, options: LayoutOptions): LayoutOptions {
+  return { ...only("options", options, ["transpose"]), layout };
+}
+
 /** int8 codes with one absmax scale a row. An outlier's whole column gets code 0. */
-export function int8QuantizeRows(s: Session, x: Tensor, options: Threshold = {}): RowQuantized {
+export function int8QuantizeRows(
+  s: Session,
+  x: Tensor,
+  options: Int8QuantizeOptions = {},
+): RowQuantized {
   const result = rowOutputs(s, x, options);
   s.op("int8QuantizeRows", { x, options, ...result });
   return result;
 }
 
-/** The same by row and by column. By column only the outliers themselves get code 0. */
+/** `int8QuantizeRows`, and by column too. By column only the outliers themselves get code 0. */
 export function int8QuantizeDouble(
   s: Session,
   x: Tensor,
-  options: Threshold = {},
+  options: Int8QuantizeOptions = {},
 ): DoubleQuantized {
   const { codes, scales, outliers } = rowOutputs(s, x, options);
   const result = {
@@ -68,7 +81,7 @@ export function int8QuantizeDouble(
   return result;
 }
 
-/** codes * scale / 127. */
+/** codes * scale / 127, with a scale a row, in float32 by default. */
 export function int8DequantizeRows(
   s: Session,
   codes: Tensor,
@@ -93,7 +106,7 @@ export function int8DequantizeProduct(
   product: Tensor,
   rowScales: Tensor,
   columnScales: Tensor,
-  bias?: Optional,
+  bias?: Tensor | null,
   options: { dtype?: FloatDType } = {},
 ): Tensor {
   const y = floatOutput(s, product, options);
@@ -106,15 +119,15 @@ export function int8Tile(
   s: Session,
   matrix: Tensor,
   layout: Layout,
-  given: Transposed = {},
+  options: Pick<LayoutOptions, "transpose"> = {},
 ): Tensor {
-  const options = { layout, ...given };
-  const order = s.table.struct("qv_layout_options", "options", options);
+  const order = orderOf(layout, options);
+  const words = s.table.struct("qv_layout_options", "options", order);
   const shape = s
-    .send("int8_tiled_shape", [rowsOf(matrix), columnsOf(matrix), ...order])
+    .send("int8_tiled_shape", [rowsOf(matrix), columnsOf(matrix), ...words])
     .numbers(2);
   const tiled = output(s, matrix, shape);
-  s.op("int8Tile", { matrix, options, tiled });
+  s.op("int8Tile", { matrix, options: order, tiled });
   return tiled;
 }
 
@@ -124,10 +137,10 @@ export function int8Untile(
   tiled: Tensor,
   layout: Layout,
   shape: Shape,
-  options: Transposed = {},
+  options: Pick<LayoutOptions, "transpose"> = {},
 ): Tensor {
   const matrix = output(s, tiled, shape);
-  s.op("int8Untile", { tiled, options: { layout, ...options }, matrix });
+  s.op("int8Untile", { tiled, options: orderOf(layout, options), matrix });
   return matrix;
 }
 
@@ -136,10 +149,11 @@ export function extractColumns(
   s: Session,
   tiled: Tensor,
   indices: Tensor,
-  { rows, ...options }: Transposed & { layout?: Layout; rows?: number } = {},
+  options: LayoutOptions & { rows?: number } = {},
 ): Tensor {
-  const height = rows ?? (options.transpose ? columnsOf(tiled) : rowsOf(tiled));
-  const extracted = output(s, tiled, [height, rowsOf(indices)]);
-  s.op("extractColumns", { tiled, indices, options, extracted });
+  const { rows, ...rest } = record("options", options);
+  const height = rows ?? (rest.transpose ? columnsOf(tiled) : rowsOf(tiled));
+  const extracted = output(s, tiled, [integer("options.rows", height), rowsOf(indices)]);
+  s.op("extractColumns", { tiled, indices, options: rest, extracted });
   return extracted;
 }

@@ -2,19 +2,12 @@
  * The shape rules that the ops share. An op never checks its tensors: given bad ones it makes
  * outputs of some shape, and the marshaller or C refuses the call by the argument's name.
  */
+import { sessionOf } from "../handle.js";
 import { Int8Weight } from "../int8-weight.js";
-import type { Activation, DType, FloatDType } from "../names.js";
+import type { Activation, DType } from "../names.js";
 import type { Session } from "../session.js";
-import { Tensor } from "../tensor.js";
+import { Tensor, zeros } from "../tensor.js";
 import type { Shape } from "../tensor.js";
-
-/** An optional tensor. */
-export type Optional = Tensor | null | undefined;
-
-export interface BiasGradient {
-  /** Also give the bias's gradient, in this type. */
-  biasDtype?: FloatDType | undefined;
-}
 
 export function shapeOf(value: unknown): Shape {
   return value instanceof Tensor || value instanceof Int8Weight ? value.shape : [];
@@ -38,8 +31,8 @@ export function widthBefore(activation: Activation | undefined, width: number): 
 
 /** An output on the device of `like`, and of its shape and dtype unless others are given. */
 export function output(s: Session, like: unknown, shape = shapeOf(like), dtype?: DType): Tensor {
-  const model = like instanceof Tensor && like.session === s ? like : undefined;
-  return Tensor.zeros(s, shape, dtype ?? model?.dtype ?? "float32", model?.device ?? s.device);
+  const model = like instanceof Tensor && sessionOf(like) === s ? like : undefined;
+  return zeros(s, shape, dtype ?? model?.dtype ?? "float32", model?.device ?? s.device);
 }
 
 export function outputRows(s: Session, like: unknown, width: number, dtype?: DType): Tensor {

@@ -1,9 +1,11 @@
 /** Embedding lookup and cross-entropy loss. */
+import { integer } from "../checks.js";
 import type { Session } from "../session.js";
 import type { Tensor } from "../tensor.js";
 import { columnsOf, output, shapeOf } from "./outputs.js";
 
-export interface LossOptions {
+/** The options of both forms of the loss. */
+export interface CrossEntropyOptions {
   /** Rows with this target don't count. Default: -100. */
   ignoreIndex?: number;
 }
@@ -22,7 +24,7 @@ export function embeddingBackward(
   indices: Tensor,
   tableRows: number,
 ): Tensor {
-  const gradTable = output(s, gradY, [tableRows, columnsOf(gradY)]);
+  const gradTable = output(s, gradY, [integer("tableRows", tableRows), columnsOf(gradY)]);
   s.op("embeddingBackward", { gradY, indices, gradTable });
   return gradTable;
 }
@@ -32,19 +34,19 @@ export function crossEntropy(
   s: Session,
   logits: Tensor,
   targets: Tensor,
-  options: LossOptions = {},
+  options: CrossEntropyOptions = {},
 ): Tensor {
   const loss = output(s, logits, [], "float32");
   s.op("crossEntropy", { logits, targets, options, loss });
   return loss;
 }
 
-/** That loss, and `gradScale` times its gradient, in one pass. */
+/** `crossEntropy`, and `gradScale` times its gradient, in one pass. */
 export function crossEntropyWithGrad(
   s: Session,
   logits: Tensor,
   targets: Tensor,
-  options: LossOptions & { gradScale?: number } = {},
+  options: CrossEntropyOptions & { gradScale?: number } = {},
 ): { loss: Tensor; gradLogits: Tensor } {
   const result = { loss: output(s, logits, [], "float32"), gradLogits: output(s, logits) };
   s.op("crossEntropy", { logits, targets, options, ...result });

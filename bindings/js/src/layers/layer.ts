@@ -1,0 +1,72 @@
+/** What the layers share. */
+import { flag, only, refuse } from "../checks.js";
+import { Resource, sessionOf } from "../handle.js";
+import type { Handle } from "../handle.js";
+import type { FloatDType } from "../names.js";
+import type { Session } from "../session.js";
+import type { Tensor } from "../tensor.js";
+import type { Tree } from "../tree.js";
+
+/** A forward pass's output, and what its backward pass needs. `x` is the caller's own handle. */
+export interface Pass {
+  y: Tensor;
+  x?: Tensor;
+  saved?: Tensor | null;
+  hidden?: Tensor | null;
+}
+
+/** For the backward pass of a float layer. */
+export interface BackwardOptions {
+  /** Whether x's gradient is wanted, as it isn't in a first layer. Default: true. */
+  input?: boolean;
+}
+
+// Types, not interfaces, so that they count as trees.
+/** A float layer's parameters, or their gradients. */
+export type Gradients = { weight: Tensor; bias: Tensor | null };
+/** An int8 layer's one parameter, or its gradient. */
+export type BiasGradients = { bias: Tensor | null };
+
+/** Runs `work` in a scope of the handle's runtime. */
+export function scoped<T>(handle: Handle, work: (session: Session) => T): T {
+  const session = sessionOf(handle);
+  return session.heap.scope(() => work(session));
+}
+
+export function floatTypeOf(bias: Tensor | null): FloatDType | undefined {
+  return bias?.dtype as FloatDType | undefined;
+}
+
+export function wantsInput(options: BackwardOptions): boolean {
+  return flag("options.input", only("options", options, ["input"]).input ?? true);
+}
+
+export function keptBy(pass: Pass | undefined, part: "x" | "saved"): Tensor {
+  return pass?.[part] ?? refuse("pass", pass, "the result of this layer's forwardSaving");
+}
+
+/**
+ * A layer owns its tensors and keeps nothing of a call: `forwardSaving` returns what `backward`
+ * needs, and `backward` the gradients of x and, under their names, of the parameters.
+ */
+export abstract class Layer extends Resource {
+  readonly #session: Session;
+
+  /** @internal */
+  constructor(weight: Handle) {
+    super();
+    this.#session = sessionOf(weight);
+  }
+
+  /** The tensors that can be trained, by name. */
+  abstract parameters(): Tree;
+  /** The output for x [..., K], in x's dtype. */
+  abstract forward(x: Tensor): Tensor;
+  /** The output `y`, and what `backward` needs. */
+  abstract forwardSaving(x: Tensor): Pass;
+
+  /** `forward`, queued for another thread. */
+  forwardAsync(x: Tensor): Promise<Tensor> {
+    return this.#session.background(() => this.forward(x));
+  }
+}

@@ -1,0 +1,160 @@
+/** The layers of one matrix: float, and int8. */
+import type { Kind } from "../cell.js";
+import { refuse } from "../checks.js";
+import { ShapeError } from "../errors.js";
+import { Handle, sessionOf } from "../handle.js";
+import type { Int8Weight } from "../int8-weight.js";
+import type { Activation, FloatDType } from "../names.js";
+import * as ops from "../ops/index.js";
+import type { DenseOptions, Int8Options } from "../ops/index.js";
+import type { Session } from "../session.js";
+import type { Tensor } from "../tensor.js";
+import { floatTypeOf, keptBy, Layer, scoped, wantsInput } from "./layer.js";
+import type { BackwardOptions, BiasGradients, Gradients, Pass } from "./layer.js";
+
+/** Checks the kinds of a layer's parts. */
+function admitParts(weight: unknown, kind: Kind, bias: Tensor | null): Session {
+  if (!(weight instanceof Handle)) refuse("weight", weight, `the type ${kind}`);
+  const session = sessionOf(weight);
+  session.admit("weight", weight, kind);
+  if (bias) session.admit("bias", bias, "Tensor");
+  return session;
+}
+
+abstract class Linear<
+  Weight extends Tensor | Int8Weight,
+  Options extends { activation?: Activation },
+> extends Layer {
+  /** [N, K]. */
+  readonly weight: Weight;
+  /** [N], of any float type. */
+  readonly bias: Tensor | null;
+  /** Read at every call, so they may be changed. */
+  readonly options: Options;
+
+  /** @internal */
+  constructor(weight: Weight, kind: Kind, bias: Tensor | null, options: Options, type: string) {
+    admitParts(weight, kind, bias).table.struct(type, "options", options);
+    const [rows] = weight.shape;
+    if (weight.shape.length !== 2)
+      throw new ShapeError(`weight has rank ${weight.shape.length}; expected a matrix [N, K]`);
+    if (bias && bias.shape.join() !== String(rows))
+      throw new ShapeError(`bias has shape [${bias.shape.join(", ")}]; expected [${rows}]`);
+    super(weight);
+    this.weight = weight;
+    this.bias = bias;
+    this.options = { ...options };
+  }
+
+  /** That of `options`; undefined if there is none. */
+  get activation(): Activation | undefined {
+    return this.options.activation === "none" ? undefined : this.options.activation;
+  }
+
+  /** Disposes the weight and the bias. */
+  dispose(): void {
+    this.weight.dispose();
+    this.bias?.dispose();
+  }
+}
+
+/** activation(x weightᵀ + bias) over a trainable float weight [N, K]. */
+export class FusedDense extends Linear<Tensor, DenseOptions> {
+  /** Takes the tensors over, without a copy. x must have the weight's dtype. */
+  constructor(weight: Tensor, bias: Tensor | null = null, options: DenseOptions = {}) {
+    super(weight, "Tensor", bias, options, "qv_dense_options");
+  }
+
+  parameters(): Gradients {
+    return { weight: this.weight, bias: this.bias };
+  }
+
+  forward(x: Tensor): Tensor {
+    return scoped(this.weight, (s) => ops.dense(s, x, this.weight, this.bias, this.options));
+  }
+
+  forwardSaving(x: Tensor): Pass {
+    if (!this.activation) return { x, y: this.forward(x) };
+    return scoped(this.weight, (s) => ({
+      x,
+      ...ops.denseSaving(s, x, this.weight, this.bias, this.options),
+    }));
+  }
+
+  /** The gradients of x, the weight and the bias, given y's and the pass that made y. */
+  backward(
+    gradY: Tensor,
+    pass: Pass,
+    options: BackwardOptions = {},
+  ): Gradients & { x: Tensor | null } {
+    const x = keptBy(pass, "x");
+    const product = { ...this.options, activation: "none" } as const;
+    return scoped(this.weight, (s) => {
+      const gradZ = this.activation
+        ? ops.activateBackward(s, gradY, keptBy(pass, "saved"), this.activation).gradZ
+        : gradY;
+      const grads = ops.denseBackwardWeight(s, gradZ, x, {
+        ...product,
+        biasDtype: floatTypeOf(this.bias),
+      });
+      const gradX = wantsInput(options)
+        ? ops.denseBackwardInput(s, gradZ, this.weight, null, product).gradX
+        : null;
+      return { x: gradX, weight: grads.gradWeight, bias: grads.gradBias };
+    });
+  }
+}
+
+/** The LLM.int8() layer. Its weight is frozen; gradients flow through it, and to its bias. */
+export class Int8Linear extends Linear<Int8Weight, Int8Options> {
+  /** Takes the weight and the bias over, without a copy. */
+  constructor(weight: Int8Weight, bias: Tensor | null = null, options: Int8Options = {}) {
+    super(weight, "Int8Weight", bias, options, "qv_int8_options");
+  }
+
+  /** Quantizes `weight` and copies `bias`, so both remain the caller's. */
+  static fromFloat(
+    weight: Tensor,
+    bias: Tensor | null = null,
+    options: Int8Options = {},
+  ): Int8Linear {
+    const s = admitParts(weight, "Tensor", bias);
+    return s.heap.scope(
+      () => new Int8Linear(ops.int8WeightQuantize(s, weight), bias?.to(), options),
+    );
+  }
+
+  parameters(): BiasGradients {
+    return { bias: this.bias };
+  }
+
+  /** The float matrix that the weight stands for, in float32 by default. */
+  dequantize(dtype?: FloatDType): Tensor {
+    return this.weight.dequantize(dtype);
+  }
+
+  forward(x: Tensor): Tensor {
+    return scoped(this.weight, (s) => ops.int8Linear(s, x, this.weight, this.bias, this.options));
+  }
+
+  forwardSaving(x: Tensor): Pass {
+    if (!this.activation) return { y: this.forward(x) };
+    return scoped(this.weight, (s) =>
+      ops.int8LinearSaving(s, x, this.weight, this.bias, this.options),
+    );
+  }
+
+  /** The gradients of x and the bias, given y's. Only with an activation is `pass` needed. */
+  backward(gradY: Tensor, pass?: Pass): BiasGradients & { x: Tensor } {
+    const biasDtype = floatTypeOf(this.bias);
+    const saved = this.activation ? keptBy(pass, "saved") : null;
+    return scoped(this.weight, (s) => {
+      const { gradZ, gradBias } =
+        this.activation || biasDtype
+          ? ops.activateBackward(s, gradY, saved, this.activation ?? "none", { biasDtype })
+          : { gradZ: gradY, gradBias: null };
+      const options = { ...this.options, activation: "none" } as const;
+      return { x: ops.int8LinearBackwardInput(s, gradZ, this.weight, options), bias: gradBias };
+    });
+  }
+}

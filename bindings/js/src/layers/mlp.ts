@@ -1,0 +1,121 @@
+/** Two linear layers round an activation, in one call for each pass. */
+import { choice, only, refuse } from "../checks.js";
+import { ArgumentError } from "../errors.js";
+import * as ops from "../ops/index.js";
+import type { MlpOptions } from "../ops/index.js";
+import type { Tensor } from "../tensor.js";
+import { floatTypeOf, keptBy, Layer, scoped, wantsInput } from "./layer.js";
+import type { BackwardOptions, BiasGradients, Gradients, Pass } from "./layer.js";
+import { FusedDense, Int8Linear } from "./linear.js";
+
+abstract class Mlp<Part extends FusedDense | Int8Linear> extends Layer {
+  /** The first layer, which has the activation. */
+  readonly fc1: Part;
+  /** The second, which has none. */
+  readonly fc2: Part;
+
+  /** @internal */
+  constructor(fc1: Part, fc2: Part, kind: typeof FusedDense | typeof Int8Linear, kindName: string) {
+    for (const [name, part] of Object.entries({ fc1, fc2 }))
+      if (!((part as unknown) instanceof kind)) refuse(name, part, `the type ${kindName}`);
+    if (!fc1.activation || fc2.activation)
+      throw new ArgumentError("an MLP needs an activation in fc1, and none in fc2");
+    super(fc1.weight);
+    this.fc1 = fc1;
+    this.fc2 = fc2;
+  }
+
+  parameters(): { fc1: Part; fc2: Part } {
+    return { fc1: this.fc1, fc2: this.fc2 };
+  }
+
+  /** Disposes both layers. */
+  dispose(): void {
+    this.fc1.dispose();
+    this.fc2.dispose();
+  }
+}
+
+/** Two float layers in one call, with fc1's activation and options. */
+export class FusedMLP extends Mlp<FusedDense> {
+  /** 1 and 2 keep less than 0 for the backward pass, and recompute more, to the same bits. */
+  readonly checkpointLvl: 0 | 1 | 2;
+
+  /** Takes the layers over. `checkpointLvl` is 0 by default. */
+  constructor(fc1: FusedDense, fc2: FusedDense, options: Pick<MlpOptions, "checkpointLvl"> = {}) {
+    super(fc1, fc2, FusedDense, "FusedDense");
+    this.checkpointLvl = only("options", options, ["checkpointLvl"]).checkpointLvl ?? 0;
+    choice("options.checkpointLvl", this.checkpointLvl, [0, 1, 2]);
+  }
+
+  #run(x: Tensor, checkpointLvl: 0 | 1 | 2): Pass {
+    const { fc1, fc2 } = this;
+    const options = { ...fc1.options, checkpointLvl };
+    return scoped(fc1.weight, (s) =>
+      ops.mlp(s, x, fc1.weight, fc1.bias, fc2.weight, fc2.bias, options),
+    );
+  }
+
+  forward(x: Tensor): Tensor {
+    return this.#run(x, 2).y;
+  }
+
+  forwardSaving(x: Tensor): Pass {
+    return { x, ...this.#run(x, this.checkpointLvl) };
+  }
+
+  /** The gradients of x and of both layers' parameters, given y's and the pass that made y. */
+  backward(
+    gradY: Tensor,
+    pass: Pass,
+    options: BackwardOptions = {},
+  ): { x: Tensor | null } & Record<"fc1" | "fc2", Record<keyof Gradients, Tensor | null>> {
+    const { fc1, fc2 } = this;
+    const inputs = [keptBy(pass, "x"), fc1.weight, fc1.bias, fc2.weight, fc2.bias] as const;
+    const wanted: ops.MlpInput[] = ["weight1", "bias1", "weight2", "bias2"];
+    if (wantsInput(options)) wanted.push("x");
+    const grads = scoped(fc1.weight, (s) =>
+      ops.mlpBackward(s, gradY, ...inputs, pass.saved, pass.hidden, { ...fc1.options, wanted }),
+    );
+    return {
+      x: grads.gradX,
+      fc1: { weight: grads.gradWeight1, bias: grads.gradBias1 },
+      fc2: { weight: grads.gradWeight2, bias: grads.gradBias2 },
+    };
+  }
+}
+
+/** Two int8 layers in one call, with fc1's activation and options. */
+export class Int8MLP extends Mlp<Int8Linear> {
+  /** Takes the layers over. */
+  constructor(fc1: Int8Linear, fc2: Int8Linear) {
+    super(fc1, fc2, Int8Linear, "Int8Linear");
+  }
+
+  #run(x: Tensor, save: boolean): Pass {
+    const { fc1, fc2 } = this;
+    const options = { ...fc1.options, save };
+    return scoped(fc1.weight, (s) =>
+      ops.int8Mlp(s, x, fc1.weight, fc1.bias, fc2.weight, fc2.bias, options),
+    );
+  }
+
+  forward(x: Tensor): Tensor {
+    return this.#run(x, false).y;
+  }
+
+  forwardSaving(x: Tensor): Pass {
+    return this.#run(x, true);
+  }
+
+  /** The gradients of x and of both biases, given y's and the pass that made y. */
+  backward(gradY: Tensor, pass: Pass): { x: Tensor; fc1: BiasGradients; fc2: BiasGradients } {
+    const { fc1, fc2 } = this;
+    const saved = keptBy(pass, "saved");
+    const options = { ...fc1.options, biasDtypes: [fc1.bias, fc2.bias].map(floatTypeOf) };
+    const grads = scoped(fc1.weight, (s) =>
+      ops.int8MlpBackward(s, gradY, null, fc1.weight, null, fc2.weight, saved, options),
+    );
+    return { x: grads.gradX, fc1: { bias: grads.gradBias1 }, fc2: { bias: grads.gradBias2 } };
+  }
+}

@@ -1,0 +1,90 @@
+/** Commands that are recorded now, and run in order on another thread. */
+import type { Cell } from "./cell.js";
+import type { Channel } from "./channel.js";
+import { refuse } from "./checks.js";
+import { BusyError } from "./errors.js";
+import type { Handle } from "./handle.js";
+import type { Heap } from "./heap.js";
+import { isAccess } from "./wire.js";
+import type { Access, Word } from "./wire.js";
+
+interface Command {
+  name: string;
+  words: Word[];
+  accesses: Access[];
+  /** Gets the address that the command gives. */
+  made: Cell | undefined;
+}
+
+function mark(accesses: Access[], change: number): void {
+  for (const { cell, writes } of accesses) {
+    cell.users += change;
+    for (const storage of cell.storages) storage[writes ? "writers" : "readers"] += change;
+  }
+}
+
+/** Refuses a command that would race with a queued one. */
+export function checkIdle(words: Word[]): void {
+  for (const { cell, writes, name } of words.filter(isAccess))
+    if (cell.storages.some(({ readers, writers }) => writers || (writes && readers)))
+      throw new BusyError(`${name} is in use by an asynchronous call; await that first`);
+}
+
+export class Queue {
+  readonly #channel: Channel;
+  readonly #heap: Heap;
+  #recording: Command[] | undefined;
+  #last: Promise<unknown> = Promise.resolve();
+
+  constructor(channel: Channel, heap: Heap) {
+    this.#channel = channel;
+    this.#heap = heap;
+  }
+
+  /** Takes the command if `run` is recording, and says whether it is. */
+  record(name: string, words: Word[], made: Cell | undefined): boolean {
+    if (!this.#recording) return false;
+    const accesses = words.filter(isAccess);
+    if (made) accesses.push({ cell: made, writes: true, name });
+    mark(accesses, 1);
+    this.#recording.push({ name, words, accesses, made });
+    return true;
+  }
+
+  /** Runs `work` now, as a scope, and then the commands that it recorded. */
+  async run<T>(work: () => T): Promise<T> {
+    if (this.#recording) refuse("an asynchronous call", "nested", "the synchronous form");
+    const commands: Command[] = (this.#recording = []);
+    let kept: Handle[] = [];
+    try {
+      let result: T;
+      try {
+        [result, kept] = this.#heap.sift(work);
+      } finally {
+        this.#recording = undefined;
+      }
+      const task = this.#last.then(() => this.#drain(commands));
+      this.#last = task.catch(() => undefined);
+      await task;
+      return result;
+    } catch (error) {
+      for (const command of commands) this.#release(command);
+      for (const handle of kept) handle.dispose();
+      throw error;
+    }
+  }
+
+  async #drain(commands: Command[]): Promise<void> {
+    for (const command of commands) {
+      const reply = await this.#channel.sendAsync(command.name, command.words);
+      if (command.made) command.made.address = reply.number();
+      this.#release(command);
+    }
+  }
+
+  #release(command: Command): void {
+    const accesses = command.accesses.splice(0);
+    mark(accesses, -1);
+    for (const { cell } of accesses) this.#heap.sweep(cell);
+  }
+}
