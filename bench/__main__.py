@@ -8,12 +8,12 @@ import fnmatch
 import importlib
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
 
-from bench import hardware, peers, report
+from bench import chart, hardware, peers, report
 from bench.case import Case, Row, Settings, UnavailableError
 
 SUITES = (
@@ -42,9 +42,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--smoke", action="store_true", help="check the benchmarks at tiny sizes, even without GPU")
     add("--save", type=Path, metavar="FILE", help="also write the report there, as JSON")
     add("--show", type=Path, metavar="FILE", help="print a saved report and run nothing")
+    add("--omit", action="append", default=[], metavar="NAME", help="with --show: not these rows")
     style = parser.add_mutually_exclusive_group()
     style.add_argument("--json", action="store_true", help="print JSON")
     style.add_argument("--markdown", action="store_true", help="print a Markdown table")
+    style.add_argument("--chart", type=Path, metavar="FILE", help="with --show: draw speeds as SVG")
     return parser
 
 
@@ -92,6 +94,39 @@ def _measure(cases: Sequence[Case], smoke: bool) -> Iterator[Row]:
             yield dataclasses.replace(row, figure=None) if smoke else row
 
 
+def _choose_saved(
+    parser: argparse.ArgumentParser, saved: Sequence[Row], names: list[str], omitted: list[str]
+) -> list[Row]:
+    for pattern in (*names, *omitted):
+        if not any(_matches(row.name, pattern) for row in saved):
+            parser.error(f"no row of the report is named '{pattern}'")
+    chosen = (row for row in saved if any(_matches(row.name, p) for p in names or ["*"]))
+    return [row for row in chosen if not any(_matches(row.name, p) for p in omitted)]
+
+
+def _draw(
+    parser: argparse.ArgumentParser,
+    path: Path,
+    machine: dict[str, str],
+    saved: Sequence[Row],
+    chosen: Sequence[Row],
+) -> None:
+    rows = chart.speeds(chosen)
+    if not rows:
+        parser.error("none of these rows is a measured speed, so there is nothing to draw")
+    try:
+        path.write_text(chart.draw(machine, rows, len(chart.speeds(saved)) - len(rows)), "utf-8")
+    except OSError as error:
+        parser.error(f"can't write {path}: {error.strerror}")
+
+
+def _replace(path: Path, text: str) -> None:
+    """Whole or not at all, whenever the run is stopped."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_text(text)
+    partial.replace(path)
+
+
 def main() -> int:
     """Returns 1 if a case failed or gave a wrong output. A missed goal is only reported."""
     parser = _parser()
@@ -100,15 +135,21 @@ def main() -> int:
         if arguments.threads < 1:
             parser.error(f"--threads is {arguments.threads}; it must be at least 1")
         torch.set_num_threads(arguments.threads)
-    patterns = arguments.names or ["*"]
+    if not arguments.show and (arguments.chart or arguments.omit):
+        parser.error("--chart and --omit work on a saved report, which --show names")
 
+    pending: Iterable[Row]
     if arguments.show:
         try:
             machine, saved = report.from_json(arguments.show.read_text())
         except (OSError, ValueError, KeyError, TypeError) as error:
             parser.error(f"can't read a report from {arguments.show}: {peers.first_line(error)}")
-        pending = (row for row in saved if any(_matches(row.name, p) for p in patterns))
+        pending = _choose_saved(parser, saved, arguments.names, arguments.omit)
+        if arguments.chart:
+            _draw(parser, arguments.chart, machine, saved, pending)
+            return int(any(row.failed for row in pending))
     else:
+        patterns = arguments.names or ["*"]
         cases = [case for suite in SUITES for case in _suite_cases(suite, arguments)]
         for pattern in patterns:
             if not any(_matches(case.name, pattern) for case in cases):
@@ -117,7 +158,7 @@ def main() -> int:
         if arguments.list:
             print("\n".join(case.name for case in cases))
             return 0
-        machine, pending = hardware.describe(), (row for row in _measure(cases, arguments.smoke))
+        machine, pending = hardware.describe(), _measure(cases, arguments.smoke)
 
     rows: list[Row] = []
     if arguments.save:
@@ -125,6 +166,8 @@ def main() -> int:
             arguments.save.touch()
         except OSError as error:
             parser.error(f"can't write {arguments.save}: {error.strerror}")
+        if not arguments.save.is_file():
+            parser.error(f"can't write {arguments.save}: it isn't a regular file")
     if not arguments.json:
         print(report.heading(machine, arguments.markdown), flush=True)
     for row in pending:
@@ -132,7 +175,7 @@ def main() -> int:
         if not arguments.json:
             print(report.table_row(row, arguments.markdown), flush=True)
         if arguments.save:  # after every row, so that a run that is cut short loses nothing
-            arguments.save.write_text(report.to_json(machine, rows))
+            _replace(arguments.save.resolve(), report.to_json(machine, rows))
     if arguments.json:
         print(report.to_json(machine, rows))
     return int(any(row.failed for row in rows))

@@ -8,8 +8,6 @@ from pathlib import Path
 
 import torch
 
-import quaver
-
 _PACKAGES = ("torch", "transformers", "bitsandbytes", "onnxruntime")
 _INT8_DOT_FLAGS = {"avx_vnni", "avx512_vnni", "amx_int8", "asimddp"}
 
@@ -36,6 +34,8 @@ def last_level_cache(device: torch.device) -> int:
 
 def describe() -> dict[str, str]:
     """The hardware and the versions of what runs on it."""
+    import quaver  # here, as showing a saved report needs no build
+
     info, cpu = quaver.info(), _cpu_info()
     name = cpu.get("model name", platform.machine())
     if "cpu family" in cpu:

@@ -6,23 +6,16 @@ import math
 from pathlib import Path
 from typing import Any
 
+from bench.svg import GRID, RED, document, line, text
+
 PLOTTED = {"adamw": "AdamW", "lamb": "LAMB"}
 PANEL_WIDTH, HEIGHT = 380, 280
 LEFT, RIGHT, TOP, BOTTOM = 55, 365, 35, 235
 LOSS_TICK, STEP_TICKS = 0.25, 5
 CURVES = {
     "32-bit state": ("curve_32bit", 'stroke="#9db7d5" stroke-width="5"'),
-    "8-bit state": ("curve_8bit", 'stroke="#b3261e" stroke-width="1.5"'),
+    "8-bit state": ("curve_8bit", f'stroke="{RED}" stroke-width="1.5"'),
 }
-
-
-def text(x: float, y: float, words: str, anchor: str = "middle") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{words}</text>'
-
-
-def line(points: list[tuple[float, float]], style: str) -> str:
-    joined = " ".join(f"{x:.1f},{y:.1f}" for x, y in points)
-    return f'<polyline points="{joined}" fill="none" {style}/>'
 
 
 def panel(method: dict[str, Any], steps: int, ticks: range) -> list[str]:
@@ -38,7 +31,7 @@ def panel(method: dict[str, Any], steps: int, ticks: range) -> list[str]:
         text(middle, BOTTOM + 36, "step"),
     ]
     for loss in (tick * LOSS_TICK for tick in ticks):
-        parts.append(line([(LEFT, y_of(loss)), (RIGHT, y_of(loss))], 'stroke="#ddd"'))
+        parts.append(line([(LEFT, y_of(loss)), (RIGHT, y_of(loss))], GRID))
         parts.append(text(LEFT - 8, y_of(loss) + 4, f"{loss:.2f}", "end"))
     for step in (steps * i // STEP_TICKS for i in range(STEP_TICKS + 1)):
         parts.append(text(x_of(step), BOTTOM + 18, str(step)))
@@ -55,15 +48,11 @@ def plot(results: dict[str, Any]) -> str:
     methods = [method for method in results["methods"] if method["name"] in PLOTTED]
     losses = [loss for method in methods for key, _ in CURVES.values() for loss in method[key]]
     ticks = range(math.floor(min(losses) / LOSS_TICK), math.ceil(max(losses) / LOSS_TICK) + 1)
-    size = f'width="{PANEL_WIDTH * len(methods)}" height="{HEIGHT}"'
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">',
-        f'<rect {size} fill="white"/>',
-    ]
+    parts = []
     for column, method in enumerate(methods):
         parts.append(f'<g transform="translate({column * PANEL_WIDTH})">')
         parts += [*panel(method, results["steps"], ticks), "</g>"]
-    return "\n".join([*parts, "</svg>\n"])
+    return document(PANEL_WIDTH * len(methods), HEIGHT, parts)
 
 
 def table(results: dict[str, Any]) -> str:

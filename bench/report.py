@@ -40,15 +40,22 @@ def _result(result: Result | None, unit: str) -> str:
     return text if result.error is None else f"{text} ({result.error:.2g})"
 
 
+def figure(row: Row) -> str:
+    """The figure as text, with a digit more where it is close to its must."""
+    if row.figure is None:
+        return ""
+    close = math.isclose(row.figure, row.goal.must or 0, rel_tol=0.03)
+    return _digits(row.figure, 4 if close else 3)
+
+
 def _cells(row: Row) -> list[str]:
     sign = "≤" if row.goal.at_most else ""
     bounds = [
         "" if bound is None else f"{sign}{bound:g}" for bound in (row.goal.must, row.goal.aim)
     ]
-    close = row.figure is not None and math.isclose(row.figure, row.goal.must or 0, rel_tol=0.03)
-    figure = "" if row.figure is None else _digits(row.figure, 4 if close else 3)
     peer = "" if row.peer is None else f"{row.peer.name} {_result(row.peer, row.unit)}"
-    return [row.name, figure, *bounds, row.verdict, _result(row.ours, row.unit), peer, row.note]
+    ours = _result(row.ours, row.unit)
+    return [row.name, figure(row), *bounds, row.verdict, ours, peer, row.note]
 
 
 def _line(cells: Sequence[str], markdown: bool) -> str:
