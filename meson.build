@@ -2,6 +2,7 @@ project(
   'quaver',
   'c',
   version: '0.1.0',
+  license: 'MIT',
   meson_version: '>=1.1',
   default_options: ['c_std=c11', 'buildtype=release', 'warning_level=2'],
 )
@@ -23,6 +24,7 @@ if for_wheel
   library_dir = python.get_install_dir() / 'quaver'
 else
   library_dir = get_option('libdir')
+  install_data('LICENSE', 'LICENSE.third-party', install_dir: get_option('datadir') / 'doc/quaver')
 endif
 
 public_include = include_directories('core/include')
@@ -31,7 +33,28 @@ backend_include = [public_include, include_directories('core/interface')]
 
 subdir('cpu') # defines cpu_backend, a static library
 subdir('core') # defines libquaver and quaver_dep
-subdir('cuda') # defines cuda_backend, a list of at most one shared object
+
+# An nvcc that happens to be on PATH mustn't cost the user the CPU build, so it is tried out first.
+nvcc = find_program('nvcc', required: get_option('cuda'))
+nvcc_fault = ''
+if nvcc.found()
+  nvcc_fault = run_command(
+    'scripts/lib/check_nvcc.py',
+    nvcc,
+    get_option('gpu_targets'),
+    check: true,
+  ).stdout().strip()
+endif
+if nvcc_fault == ''
+  subdir('cuda') # defines cuda_backend, a list of at most one shared object
+elif get_option('cuda').enabled()
+  error(nvcc_fault)
+else
+  cuda_backend = []
+  warning('Building for the CPU only: ' + nvcc_fault)
+  summary('CUDA back end', 'not built: nvcc is unusable, as the warning above says')
+endif
+
 if for_wheel
   subdir('bindings/python')
 elif for_wasm
@@ -43,4 +66,5 @@ else
   subdir('examples') # defines language_model_dep
   subdir('bench')
   subdir('tests')
+  subdir('tests/packages')
 endif

@@ -61,8 +61,9 @@ if for_wasm
   subdir_done()
 endif
 
-# A wheel can't hold symbolic links, so its library has no version in its name.
-library_version = for_wheel ? {} : {'version': meson.project_version()}
+# The soname stays libquaver.so.0 in every release that runs the programs of earlier ones. A wheel
+# can't hold symbolic links, so its library has no version in its name.
+library_version = for_wheel ? {} : {'version': meson.project_version(), 'soversion': '0'}
 
 libquaver = shared_library(
   'quaver',

@@ -1,3 +1,11 @@
+# The extension must get the libquaver beside it, even where LD_LIBRARY_PATH leads to another. That
+# takes an RPATH, which installing would turn into a RUNPATH if Meson did the linking. The second
+# folder is for editable installs, which run from the build tree.
+link_own_library = [
+  libquaver.full_path(),
+  '-Wl,--disable-new-dtags,-rpath,$ORIGIN:$ORIGIN/../../core',
+]
+
 python.extension_module(
   '_native',
   files(
@@ -10,29 +18,19 @@ python.extension_module(
     'native/torch_host.c',
     'native/writer.c',
   ),
-  dependencies: [quaver_dep, threads, dependency('dl')],
+  include_directories: public_include,
+  dependencies: [threads, dependency('dl')],
   limited_api: '3.11',
-  # Not install_rpath, which older versions of meson-python drop.
-  link_args: '-Wl,-rpath,' + (host_machine.system() == 'darwin' ? '@loader_path' : '$ORIGIN'),
+  link_args: link_own_library,
+  link_depends: libquaver,
   subdir: 'quaver',
   install: true,
 )
 
-install_subdir(
-  'quaver',
-  install_dir: python.get_install_dir(),
-  exclude_directories: [
-    '__pycache__',
-    '_ops/__pycache__',
-    'cli/__pycache__',
-    'compat/__pycache__',
-    'compat/_optimizers/__pycache__',
-    'compat/bitsandbytes/__pycache__',
-    'compat/bitsandbytes/autograd/__pycache__',
-    'compat/bitsandbytes/nn/__pycache__',
-    'compat/bitsandbytes/optim/__pycache__',
-    'hf/__pycache__',
-    'torch/__pycache__',
-    'torch/optim/__pycache__',
-  ],
-)
+bytecode_folders = run_command(
+  python,
+  '-c', 'import glob, sys; print(*glob.glob("**/__pycache__", root_dir=sys.argv[1], recursive=True))',
+  meson.current_source_dir() / 'quaver',
+  check: true,
+).stdout().split()
+install_subdir('quaver', install_dir: python.get_install_dir(), exclude_directories: bytecode_folders)

@@ -1,25 +1,33 @@
-# The stages of scripts/test that install Quaver as a user would.
+# The stages of scripts/test that install Quaver as a user would. Their tests are in tests/packages.
 
-# A C program builds against the installed headers and library, found by pkg-config.
-test_install() {
-    local prefix=$root/build/installed flags
-    build test "$cuda_option"
-    rm -rf "$prefix"
-    meson install -C build/test --quiet --no-rebuild --destdir "$prefix"
-    local pc_folder
-    pc_folder=$(dirname "$(find "$prefix" -name quaver.pc)")
-    read -ra flags < <(PKG_CONFIG_SYSROOT_DIR=$prefix PKG_CONFIG_PATH=$pc_folder \
-        pkg-config --keep-system-cflags --keep-system-libs --cflags --libs quaver)
-    "${CC:-cc}" examples/quickstart.c "${flags[@]}" -o "$prefix/quickstart"
-    LD_LIBRARY_PATH=$pc_folder/.. "$prefix/quickstart" | grep 'int8 gives -0.7. 5.0'
+# run_package_tests NAME...
+run_package_tests() {
+    local name files=()
+    for name; do files+=("tests/packages/test_$name.py"); done
+    need_python_packages pytest
+    PATH=$venv/bin:$PATH "$python" -m pytest -q "${files[@]}"
 }
 
-# As a user would: an isolated build, into an environment that has no torch.
+test_install() {
+    require g++ cxx-compiler have "${CXX:-c++}"
+    run_package_tests c_install
+}
+
 test_pip_install() {
-    local clean=$root/build/clean-venv
-    need_venv
-    "$python" -m venv --clear "$clean"
-    quietly "$clean/bin/python" -m pip install --config-settings=setup-args="$cuda_option" .
-    "$clean/bin/python" -I -c 'import quaver; print(quaver.info())'
-    "$clean/bin/quaver" info
+    need_package_build_tools
+    need_python_packages build 'meson-python>=0.18'
+    run_package_tests pip_install
+}
+
+# The build folder is kept, as nvcc takes minutes.
+test_cuda_wheel() {
+    provide_nvcc || skip "there is no nvcc, and none could be installed"
+    need_package_build_tools
+    need_python_packages auditwheel 'meson-python>=0.18'
+    say "building a wheel with the CUDA back end"
+    rm -rf build/cuda-wheel/wheels
+    PATH=$venv/bin:$PATH quietly "$python" -m pip wheel --no-deps --no-build-isolation \
+        --wheel-dir build/cuda-wheel/wheels --config-settings=build-dir=build/cuda-wheel/meson \
+        --config-settings=setup-args=-D{cuda=enabled,werror=true} .
+    run_package_tests cuda_wheel cublaslt
 }

@@ -4,6 +4,7 @@ import threading
 from typing import Self, TypedDict
 
 from quaver import _native
+from quaver._cublaslt import prepare_cublaslt
 from quaver._names import device_name, parse_device
 
 
@@ -49,6 +50,7 @@ class Context:
         )
         self.stream = stream
         self.device = self.info()["device"]
+        prepare_cublaslt(self.device)
 
     def info(self) -> Info:
         """What this context runs on."""

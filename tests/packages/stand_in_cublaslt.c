@@ -1,0 +1,18 @@
+/* Has the symbols that Quaver takes from cuBLASLt. Its handle is the path it was loaded from. */
+#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
+#include <dlfcn.h>
+
+/* NOLINTBEGIN(readability-identifier-naming): NVIDIA's names */
+char cublasLtMatmulDescCreate, cublasLtMatmulDescSetAttribute, cublasLtMatmulDescDestroy,
+    cublasLtMatrixLayoutCreate, cublasLtMatrixLayoutDestroy, cublasLtMatmulPreferenceCreate,
+    cublasLtMatmulPreferenceSetAttribute, cublasLtMatmulPreferenceDestroy,
+    cublasLtMatmulAlgoGetHeuristic, cublasLtMatmul;
+
+int cublasLtCreate(const char **handle) {
+    static const char in_this_library;
+    Dl_info self;
+    if (!dladdr(&in_this_library, &self)) return 1;
+    *handle = self.dli_fname;
+    return 0;
+}
+/* NOLINTEND(readability-identifier-naming) */
