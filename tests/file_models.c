@@ -97,7 +97,7 @@ TEST_ON(ON_ONE_TARGET, a_refused_layer_leaves_none_of_its_tensors_listed) {
     REFUSED(QV_ERROR_ARGUMENT, "fc.bias",
             qv_writer_add_int8_layer(writer, "fc", weight, in(scales), NULL));
     const qv_file *file = reopen(writer);
-    CHECK(qv_file_contains(file, "fc.bias") && !qv_file_name(file, 1));
+    CHECK(qv_file_contains(file, "fc.bias") && !qv_file_tensor_name(file, 1));
 }
 
 static void destroy_state(void *entry) {

@@ -22,13 +22,13 @@ TEST(every_dtype_shape_and_placement_comes_back_from_a_file) {
             const qv_file *file = reopen(writer);
             for (size_t i = 0; i < COUNT(saved); i++) {
                 qv_file_tensor_info info = {.size = sizeof info};
-                MUST(qv_file_describe(file, names[i], &info));
+                MUST(qv_file_describe_tensor(file, names[i], &info));
                 CHECK(!strcmp(info.dtype, dtype_names[saved[i]->dtype]));
                 CHECK(info.rank == saved[i]->shape.rank && info.bytes == saved[i]->bytes);
-                CHECK(!strcmp(qv_file_name(file, COUNT(saved) - 1 - i), names[i]));
+                CHECK(!strcmp(qv_file_tensor_name(file, COUNT(saved) - 1 - i), names[i]));
                 expect_same(names[i], read_saved(file, names[i]), saved[i]);
             }
-            CHECK(!qv_file_name(file, COUNT(saved)) && !qv_file_contains(file, "t"));
+            CHECK(!qv_file_tensor_name(file, COUNT(saved)) && !qv_file_contains(file, "t"));
         }
 }
 
@@ -157,5 +157,5 @@ TEST_ON(ON_ONE_TARGET, a_writer_refuses_what_no_reader_would_take) {
     REFUSED(QV_ERROR_SHAPE, "shape", qv_writer_declare(writer, "t", "U8", 1, (int64_t[]){-1}));
     REFUSED(QV_ERROR_OVERFLOW, "shape",
             qv_writer_declare(writer, "t", "F32", 2, (int64_t[]){INT32_MAX, INT32_MAX}));
-    CHECK(!qv_file_name(reopen(writer), 1));
+    CHECK(!qv_file_tensor_name(reopen(writer), 1));
 }

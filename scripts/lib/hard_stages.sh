@@ -1,4 +1,4 @@
-# The stages of scripts/test that give the C library its hardest inputs.
+# The stages of scripts/test that give the library and its bindings their hardest inputs.
 # shellcheck source=fuzz.sh
 source scripts/lib/fuzz.sh
 
@@ -16,14 +16,30 @@ available_memory() {
     echo $((bytes >> 30))
 }
 
+need_memory_for_large_tensors() {
+    (($(available_memory) >= 10)) || skip "tensors past 2^31 elements need 10 GiB of free memory"
+}
+
 run_on_fastest_tier() {
     build test "$cuda_option"
     build/test/tests/quaver_tests --target fastest --large "$@"
 }
 
 test_large() {
-    (($(available_memory) >= 10)) || skip "tensors past 2^31 elements need 10 GiB of free memory"
+    need_memory_for_large_tensors
     run_on_fastest_tier --filter '*huge_*_works,*past_two*'
 }
 
 test_soak() { run_on_fastest_tier --suite soak; }
+
+test_python_slow() {
+    need_memory_for_large_tensors
+    run_pytest -m slow
+}
+
+test_js_large() {
+    need_memory_for_large_tensors
+    run_js_tests large
+}
+
+test_js_soak() { run_js_tests soak; }

@@ -51,10 +51,10 @@ static void copy_file(const qv_file *file) {
         require(qv_writer_set_metadata(writer, key, qv_file_metadata(file, key)) == QV_OK);
     }
     size_t count = 0;
-    for (; qv_file_name(file, count); count++) {
-        const char *name = qv_file_name(file, count);
+    for (; qv_file_tensor_name(file, count); count++) {
+        const char *name = qv_file_tensor_name(file, count);
         qv_file_tensor_info info = {.size = sizeof info};
-        require(qv_file_describe(file, name, &info) == QV_OK);
+        require(qv_file_describe_tensor(file, name, &info) == QV_OK);
         require(qv_writer_declare(writer, name, info.dtype, info.rank, info.shape) == QV_OK);
     }
     uint64_t bytes;
@@ -63,8 +63,8 @@ static void copy_file(const qv_file *file) {
     require(qv_writer_begin_buffer(writer, buffer, (size_t)bytes) == QV_OK);
     for (size_t i = 0; i < count; i++) {
         qv_tensor *view;
-        require(qv_file_view_bytes(file, qv_file_name(file, i), &view) == QV_OK);
-        require(qv_writer_supply(context, writer, qv_file_name(file, i), view) == QV_OK);
+        require(qv_file_view_bytes(file, qv_file_tensor_name(file, i), &view) == QV_OK);
+        require(qv_writer_supply(context, writer, qv_file_tensor_name(file, i), view) == QV_OK);
         qv_tensor_destroy(view);
     }
     require(qv_writer_finish(context, writer) == QV_OK);
@@ -72,7 +72,8 @@ static void copy_file(const qv_file *file) {
 
     qv_file *copy;
     require(qv_file_borrow(buffer, (size_t)bytes, free, buffer, &copy) == QV_OK);
-    for (size_t i = 0; i < count; i++) require(qv_file_contains(copy, qv_file_name(file, i)));
+    for (size_t i = 0; i < count; i++)
+        require(qv_file_contains(copy, qv_file_tensor_name(file, i)));
     qv_file_close(copy);
 }
 
@@ -85,9 +86,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     }
     qv_file *file;
     if (qv_file_borrow(data, size, NULL, NULL, &file) != QV_OK) return 0;
-    for (size_t i = 0; qv_file_name(file, i); i++) {
-        load_layer(file, qv_file_name(file, i));
-        step_parameter(file, qv_file_name(file, i));
+    for (size_t i = 0; qv_file_tensor_name(file, i); i++) {
+        load_layer(file, qv_file_tensor_name(file, i));
+        step_parameter(file, qv_file_tensor_name(file, i));
     }
     copy_file(file);
     qv_file_close(file);

@@ -31,7 +31,7 @@ static qv_tensor *zeros(int32_t rank, const int64_t *shape) {
 
 static qv_file_tensor_info describe(const qv_file *file, const char *name) {
     qv_file_tensor_info info = {.size = sizeof info};
-    check(qv_file_describe(file, name, &info));
+    check(qv_file_describe_tensor(file, name, &info));
     return info;
 }
 

@@ -31,7 +31,7 @@ static qv_status file_borrow(js_call *call) {
 static qv_status file_list(js_call *call) {
     const qv_file *file = js_take_handle(call);
     const char *name;
-    for (size_t i = 0; (name = qv_file_name(file, i)); i++) {
+    for (size_t i = 0; (name = qv_file_tensor_name(file, i)); i++) {
         js_give(call, 1);
         js_give_text(call, name);
     }
@@ -48,7 +48,7 @@ static qv_status file_list(js_call *call) {
 static qv_status file_describe(js_call *call) {
     const qv_file *file = js_take_handle(call);
     qv_file_tensor_info info = {.size = sizeof info};
-    const qv_status status = qv_file_describe(file, js_take_text(call), &info);
+    const qv_status status = qv_file_describe_tensor(file, js_take_text(call), &info);
     if (status != QV_OK) return status;
     js_give_text(call, info.dtype);
     js_give(call, (double)info.bytes);

@@ -62,7 +62,7 @@ static void put(PyObject **dict, const char *key, PyObject *value) {
 
 static PyObject *describe_stored(const qv_file *file, const char *name) {
     qv_file_tensor_info info = {.size = sizeof info};
-    qv_status status = qv_file_describe(file, name, &info);
+    qv_status status = qv_file_describe_tensor(file, name, &info);
     if (status != QV_OK) return raise_status(status);
     return Py_BuildValue("sNn", info.dtype, dimensions_tuple(info.shape, info.rank),
                          (Py_ssize_t)info.bytes);
@@ -72,8 +72,9 @@ static PyObject *file_list(PyObject *Py_UNUSED(module), PyObject *object) {
     qv_file *file;
     if (!as_file(object, &file)) return NULL;
     PyObject *tensors = PyDict_New();
-    for (size_t index = 0; tensors && qv_file_name(file, index); index++) {
-        put(&tensors, qv_file_name(file, index), describe_stored(file, qv_file_name(file, index)));
+    for (size_t index = 0; tensors && qv_file_tensor_name(file, index); index++) {
+        put(&tensors, qv_file_tensor_name(file, index),
+            describe_stored(file, qv_file_tensor_name(file, index)));
     }
     PyObject *metadata = tensors ? PyDict_New() : NULL;
     for (size_t index = 0; metadata && qv_file_metadata_key(file, index); index++) {

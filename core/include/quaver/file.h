@@ -44,7 +44,7 @@ QV_API qv_status qv_file_borrow(const void *buffer, size_t bytes, void (*release
 QV_API void qv_file_close(qv_file *file);
 
 /* The name of tensor number `index`, in strcmp's order, or NULL past the last. */
-QV_API const char *qv_file_name(const qv_file *file, size_t index);
+QV_API const char *qv_file_tensor_name(const qv_file *file, size_t index);
 
 /* Whether the file has a tensor of this name. */
 QV_API bool qv_file_contains(const qv_file *file, const char *name);
@@ -64,7 +64,8 @@ typedef struct qv_file_tensor_info {
 } qv_file_tensor_info;
 
 /* Fills `info` for a tensor of any element type, without reading it. */
-QV_API qv_status qv_file_describe(const qv_file *file, const char *name, qv_file_tensor_info *info);
+QV_API qv_status qv_file_describe_tensor(const qv_file *file, const char *name,
+                                         qv_file_tensor_info *info);
 
 /* A read-only host tensor over the file's memory, which it keeps alive. It may be misaligned.
  * An element type that is no qv_dtype gives QV_ERROR_DTYPE. */

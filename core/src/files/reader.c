@@ -57,7 +57,7 @@ static const qv_stored *lookup(const qv_file *file, const char *name) {
     return search(name, file->header.tensors, file->header.tensor_count, sizeof(qv_stored));
 }
 
-const char *qv_file_name(const qv_file *file, size_t index) {
+const char *qv_file_tensor_name(const qv_file *file, size_t index) {
     return file && index < file->header.tensor_count ? file->header.tensors[index].name : NULL;
 }
 
@@ -86,7 +86,8 @@ static size_t bytes_of(const qv_stored *stored) {
     return (size_t)(stored->end - stored->begin);
 }
 
-qv_status qv_file_describe(const qv_file *file, const char *name, qv_file_tensor_info *info) {
+qv_status qv_file_describe_tensor(const qv_file *file, const char *name,
+                                  qv_file_tensor_info *info) {
     const qv_stored *stored;
     QV_TRY(find(file, name, &stored));
     const qv_file_tensor_info full = {.dtype = qv_element_name(stored->type),
