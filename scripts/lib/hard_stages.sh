@@ -1,5 +1,5 @@
 # The stages of scripts/test that give the library and its bindings their hardest inputs.
-# shellcheck source=fuzz.sh
+# shellcheck source=lib/fuzz.sh
 source scripts/lib/fuzz.sh
 
 test_fuzz() {

@@ -4,9 +4,8 @@
 
 #include "../fixtures/signatures.h"
 #include "quaver/op_table.h"
+#include "target.h"
 #include "tensors.h"
-
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
 enum { MAX_ALLOCATION = 1 << 22, MAX_ENTRIES = 3 };
 

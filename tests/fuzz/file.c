@@ -3,8 +3,7 @@
 #include <string.h>
 
 #include "quaver/quaver.h"
-
-int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+#include "target.h"
 
 static qv_context *context;
 

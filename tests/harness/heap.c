@@ -114,8 +114,10 @@ heap_use *watch_heap(void) {
         return NULL;
     const Elf64_Sym *symbols = (const void *)dynamic_entry(library, DT_SYMTAB);
     const char *names = (const void *)dynamic_entry(library, DT_STRTAB);
+    if (!symbols || !names) return NULL;
     for (size_t t = 0; t < COUNT(tables); t++) {
         const Elf64_Rela *entries = (const void *)dynamic_entry(library, tables[t][0]);
+        if (!entries) continue;
         for (size_t i = 0; i < dynamic_entry(library, tables[t][1]) / sizeof *entries; i++)
             redirect(names + symbols[ELF64_R_SYM(entries[i].r_info)].st_name,
                      (char *)(library->l_addr + entries[i].r_offset));

@@ -16,11 +16,10 @@ typedef enum placement {
     PLACE_TRANSPOSED, /* the first axis is the fastest */
     PLACE_REVERSED,   /* negative strides */
     PLACE_MIXED,      /* each tensor takes one of the above at random */
-    PLACEMENT_COUNT,
-    PLACE_DRAWN = PLACEMENT_COUNT /* see use_drawn_placements */
+    PLACE_DRAWN,      /* see use_drawn_placements */
 } placement;
 
-#define EACH_PLACEMENT(how) for (placement how = PLACE_PACKED; how < PLACEMENT_COUNT; how++)
+#define EACH_PLACEMENT(how) for (placement how = PLACE_PACKED; how <= PLACE_MIXED; how++)
 
 const char *placement_name(placement how);
 

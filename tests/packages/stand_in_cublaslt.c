@@ -2,7 +2,7 @@
 #define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
 #include <dlfcn.h>
 
-/* NOLINTBEGIN(readability-identifier-naming): NVIDIA's names */
+/* NOLINTBEGIN(misc-use-internal-linkage): they are looked up by name */
 char cublasLtMatmulDescCreate, cublasLtMatmulDescSetAttribute, cublasLtMatmulDescDestroy,
     cublasLtMatrixLayoutCreate, cublasLtMatrixLayoutDestroy, cublasLtMatmulPreferenceCreate,
     cublasLtMatmulPreferenceSetAttribute, cublasLtMatmulPreferenceDestroy,
@@ -15,4 +15,4 @@ int cublasLtCreate(const char **handle) {
     *handle = self.dli_fname;
     return 0;
 }
-/* NOLINTEND(readability-identifier-naming) */
+/* NOLINTEND(misc-use-internal-linkage) */

@@ -162,6 +162,34 @@ def test_a_misfit_is_named_and_changes_nothing(tmp_path, tensors, metadata, mess
     assert not optimizer.state and optimizer.param_groups[0]["lr"] == 0.7
 
 
+@pytest.mark.parametrize("trainable_int8", [False, True])
+def test_a_float_layers_activation_is_saved_and_must_be_the_models(tmp_path, trainable_int8):
+    def layer(activation):
+        if trainable_int8:
+            return nn.Sequential(qt.Int8Linear(8, 4, activation=activation, trainable=True))
+        return nn.Sequential(qt.FusedDense(8, 4, activation=activation))
+
+    qt.save(tmp_path / "run", layer("silu"))
+    metadata = qt.load(tmp_path / "run", layer("silu")).metadata
+    assert json.loads(metadata["quaver.dense.0"]) == {"activation": "silu"}
+    for other in "relu", None:
+        with pytest.raises(CheckpointError, match=r"0\.weight was saved with activation silu"):
+            qt.load(tmp_path / "run", layer(other))
+    rewrite(tmp_path / "run", {}, {"quaver.dense.0": "[]"})
+    with pytest.raises(CheckpointError, match=r"quaver\.dense\.0"):
+        qt.load(tmp_path / "run", layer("silu"))
+
+
+def test_an_mlp_takes_its_own_activation_in_its_first_layer(tmp_path):
+    parts = dict(fc1=qt.FusedDense(4, 16, activation="relu"), fc2=qt.FusedDense(16, 4))
+    qt.save(tmp_path / "run", nn.ModuleDict(parts))
+    mlp, x = qt.FusedMLP(4, activation="relu"), torch.randn(3, 4)
+    qt.load(tmp_path / "run", mlp)
+    torch.testing.assert_close(mlp(x), parts["fc2"](parts["fc1"](x)))
+    with pytest.raises(CheckpointError, match="activation relu, not gelu"):
+        qt.load(tmp_path / "run", qt.FusedMLP(4, activation="gelu"))
+
+
 def test_what_cant_be_saved_or_resumed_is_refused(tmp_path):
     path, model = tmp_path / "run", new_model()
     with pytest.raises(DTypeError, match="AdamW"):

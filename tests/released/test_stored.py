@@ -42,6 +42,22 @@ def test_its_layer_runs_without_torchs_modules(folder, expect):
     expect("first layer", torch.from_dlpack(y))
 
 
+def test_a_model_that_javascript_saved_runs_and_goes_on(folder):
+    model = torch.nn.Sequential(
+        qt.quantize_(qt.FusedMLP(16, 16, activation="relu")),
+        qt.FusedMLP(16, 16, activation="gelu"),
+        qt.FusedDense(16, 16, activation="silu"),
+    )
+    weight = model[2].weight
+    optimizer = qt.optim.Lion8bit([weight], min_8bit_size=0)
+    qt.load(folder / "javascript.safetensors", model, optimizer)
+    results = safetensors.torch.load_file(folder / "javascript-expected.safetensors")
+    assert (model(results["x"]) - results["y"]).norm() <= 1e-5 * results["y"].norm()
+    weight.grad = results["gradient"]
+    optimizer.step()
+    torch.testing.assert_close(weight, results["stepped"])
+
+
 def test_state_dicts_of_models_load(folder, expect):
     models = {
         "model": stored.new_model(**stored.LAYER_OPTIONS),

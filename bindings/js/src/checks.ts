@@ -30,6 +30,10 @@ export function integer(name: string, value: unknown, bits: 32 | 53 = 53): numbe
   return refuse(name, value, `a whole number of at most ${bits} bits`);
 }
 
+export function array<T>(name: string, values: readonly T[]): readonly T[] {
+  return tagOf(values) === "Array" ? values : refuse(name, values, "an array");
+}
+
 export function integers(name: string, values: unknown): number[] {
   if (!Array.isArray(values)) refuse(name, values, "an array of whole numbers");
   return Array.from(values, (value, index) => integer(`${name}[${index}]`, value));

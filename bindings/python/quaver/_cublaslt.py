@@ -32,7 +32,7 @@ def _load_from_elsewhere() -> None:
     copies = [copy for site in sys.path for copy in _in_site_folder(Path(site))]
     copies += _in_conda_environment()
     if copies:
-        any(_opens(library) for library in (*_PACKAGE_FOLDERS, *copies))  # the library path first
+        any(map(_opens, [*_PACKAGE_FOLDERS, *map(str, copies)]))  # the library path first
 
 
 def _in_site_folder(site: Path) -> list[Path]:
@@ -46,8 +46,8 @@ def _in_conda_environment() -> list[Path]:
     return list(filter(os.path.isfile, paths))
 
 
-def _opens(library: str | Path, mode: int = os.RTLD_LOCAL) -> bool:
+def _opens(library: str, mode: int = os.RTLD_LOCAL) -> bool:
     with contextlib.suppress(OSError):
-        ctypes.CDLL(os.fspath(library), mode)
+        ctypes.CDLL(library, mode)
         return True
     return False

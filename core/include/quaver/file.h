@@ -13,6 +13,7 @@
  *
  *   quaver.format_version   "1"; a later version is refused, and a file without one is read
  *   quaver.int8.L           the layer's qv_int8_options; optional
+ *   quaver.dense.L          a float layer's "activation", which bindings keep; optional
  *   quaver.optimizer.P      the entry's qv_optimizer_options, and its "seed"
  *   quaver.step             the numbers of qv_step_options; optional
  *

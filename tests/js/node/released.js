@@ -1,14 +1,16 @@
-// The files that a release wrote from Python, with the results that it computed from them.
+// The files that a release wrote from Python and JavaScript, with the results that it computed from them.
 import { test } from "node:test";
 
-import { init } from "quaver";
+import { FusedMLP, init, Int8MLP } from "quaver";
 import { close } from "../support/check.js";
 import { engine, root } from "../support/project.js";
 import { values } from "../support/reference.js";
 
+const sample = (name) => `${root}/tests/released/v1/${name}.safetensors`;
+
 test("a layer and an optimizer of format version 1 load and go on", async () => {
   const qv = await init({ engine, device: "cpu" });
-  const open = (name) => qv.open(`${root}/tests/released/v1/${name}.safetensors`);
+  const open = (name) => qv.open(sample(name));
   const [model, arrays, expected] = await Promise.all(["model", "arrays", "expected"].map(open));
   const wave = (shape, phase) => {
     const length = shape.reduce((a, b) => a * b);
@@ -26,4 +28,21 @@ test("a layer and an optimizer of format version 1 load and go on", async () => 
     values(param).map((value, at) => value - before[at]),
     values(expected.view("step of arrays")),
   );
+});
+
+test("a model and its optimizer that JavaScript saved in format version 1 go on", async () => {
+  const qv = await init({ engine, device: "cpu" });
+  const file = await qv.open(sample("javascript"));
+  const expected = await qv.open(sample("javascript-expected"));
+  const model = [
+    new Int8MLP(file.loadInt8Layer("0.fc1"), file.loadInt8Layer("0.fc2")),
+    new FusedMLP(file.loadDenseLayer("1.fc1"), file.loadDenseLayer("1.fc2")),
+    file.loadDenseLayer("2"),
+  ];
+  const y = model.reduce((input, layer) => layer.forward(input), expected.load("x"));
+  close(y, values(expected.view("y")));
+
+  const { weight } = model[2];
+  file.loadOptimizer({ 2: { weight } }).step({ 2: { weight: expected.load("gradient") } });
+  close(weight, values(expected.view("stepped")));
 });

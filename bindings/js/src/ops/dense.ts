@@ -1,5 +1,5 @@
 /** Activations, and the float linear layer and MLP. z is a layer's output before its activation. */
-import { choice, flag, only, record, refuse } from "../checks.js";
+import { array, choice, flag, only, record } from "../checks.js";
 import type { Activation, FloatDType } from "../names.js";
 import type { Session } from "../session.js";
 import type { Tensor } from "../tensor.js";
@@ -171,8 +171,7 @@ export function mlpBackward(
   options: DenseOptions & { wanted?: readonly MlpInput[] } = {},
 ): Record<`grad${Capitalize<MlpInput>}`, Tensor | null> {
   const { activation = "gelu_approx", wanted = MLP_INPUTS, ...rest } = record("options", options);
-  if (!Array.isArray(wanted as unknown)) refuse("options.wanted", wanted, "an array");
-  for (const name of wanted) choice("each of options.wanted", name, MLP_INPUTS);
+  for (const name of array("options.wanted", wanted)) choice("each of options.wanted", name, MLP_INPUTS);
   const gradient = (name: MlpInput, input: Tensor | null): Tensor | null =>
     input && wanted.includes(name) ? output(s, input) : null;
   const grads = {

@@ -1,5 +1,5 @@
 /** The int8 linear layer and MLP, and the weights that they take. */
-import { flag, record, refuse } from "../checks.js";
+import { array, flag, record } from "../checks.js";
 import { adoptWeight, newWeight } from "../int8-weight.js";
 import type { Int8Weight } from "../int8-weight.js";
 import type { Activation, Backward, FloatDType, Mode } from "../names.js";
@@ -135,7 +135,7 @@ export function int8MlpBackward(
   options: Int8Options & { biasDtypes?: readonly (FloatDType | undefined)[] } = {},
 ): { gradX: Tensor; gradBias1: Tensor | null; gradBias2: Tensor | null } {
   const { activation = "gelu_approx", biasDtypes = [], ...rest } = record("options", options);
-  if (!Array.isArray(biasDtypes as unknown)) refuse("options.biasDtypes", biasDtypes, "an array");
+  array("options.biasDtypes", biasDtypes);
   const grads = {
     gradX: outputRows(s, gradY, columnsOf(weight1)),
     gradBias1: outputBias(s, gradY, rowsOf(weight1), biasDtypes[0]),

@@ -1,6 +1,5 @@
 """Saving and loading a model with its optimizer, in the files that C and JavaScript share."""
 
-import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,11 +10,11 @@ from quaver._file import File, Path
 from quaver._writer import Writer
 from quaver.errors import ArgumentError, CheckpointError, DTypeError
 from quaver.torch._int8_linear import Int8Linear
+from quaver.torch._layer_notes import INT8_NOTE, check_activations, notes_of
 from quaver.torch._shards import is_distributed
 from quaver.torch.optim import _saved
 from quaver.torch.optim._base import Optimizer8bit
 
-_LAYER_NOTE = "quaver.int8."
 _QUANTIZED_PARTS = ("SCB", "weight_format")
 
 
@@ -42,10 +41,8 @@ def save(
     with Writer(metadata) as writer:
         for name, tensor in tensors.items():
             writer.declare(name, tensor.dtype, tensor.shape)
-        for name, layer in model.named_modules():
-            if isinstance(layer, Int8Linear) and not layer.trainable:
-                options = {**layer._options, "activation": layer.activation or "none"}
-                writer.set_metadata(_LAYER_NOTE + name, json.dumps(options))
+        for key, note in notes_of(model).items():
+            writer.set_metadata(key, note)
         if optimizer is not None:
             _saved.add_optimizer(writer, optimizer, _parameter_names(model, optimizer))
         writer.begin(path)
@@ -71,6 +68,7 @@ def load(
         optimized = set(file.optimized)
         names = [name for name in file if not _is_optimizer_state(name, optimized)]
         state, layer_options = _read_layers(file, model)
+        check_activations(file.metadata, model)
         state |= {name: _read(file, name) for name in names if name in own and name not in state}
         _share(state, own)
         _check_fit(state, own, set(layer_options))
@@ -160,11 +158,8 @@ def _read_layers(file: File, model: nn.Module) -> tuple[dict[str, Tensor], dict[
         if is_padded and 0 < codes.shape[1] - layer.in_features < 32:
             codes = codes[:, : layer.in_features]
         state |= {key: codes, _key(name, "SCB"): scales, format_key: torch.tensor(0).byte()}
-        has_options = _LAYER_NOTE + name in file.metadata
-        options[name] = dict(saved_options) if has_options else {}
-        activation = layer.activation or "none"  # part of the architecture, so never replaced
-        if (saved := options[name].pop("activation", activation)) != activation:
-            raise CheckpointError(f"{key} was saved with activation {saved}, not {activation}")
+        options[name] = dict(saved_options) if INT8_NOTE + name in file.metadata else {}
+        options[name].pop("activation", None)
     return state, options
 
 
