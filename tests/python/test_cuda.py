@@ -206,8 +206,10 @@ def test_parameters_on_two_devices(cuda):
 
 
 @pytest.mark.parametrize("kind", [qt.Int8Linear, partial(Linear8bitLt, has_fp16_weights=False)])
-def test_leaving_the_gpu_frees_its_memory(cuda, kind):
-    layer, x = kind(32, 32, threshold=6.0).to(cuda), with_outliers(1, 32).to(cuda)
+@pytest.mark.parametrize("width", [32, 256])
+def test_leaving_the_gpu_frees_its_memory(cuda, kind, width):
+    layer = kind(width, width, bias=False, threshold=6.0).to(cuda)
+    x = with_outliers(1, width).to(cuda)
     expected = layer(x).detach()
     on_gpu = torch.cuda.memory_allocated()
     layer.cpu()
