@@ -111,6 +111,8 @@ TEST(bad_options_and_null_handles_are_refused) {
     for (size_t i = 0; i < COUNT(bad); i++) bad[i] = target.options;
     bad[0].size = 0;
     refuse_options(QV_ERROR_ARGUMENT, "size", bad[0]);
+    bad[0].size = offsetof(qv_context_options, cpu_tier) + sizeof(char *) / 2;
+    refuse_options(QV_ERROR_ARGUMENT, "size", bad[0]);
     bad[1].threads = -1;
     refuse_options(QV_ERROR_ARGUMENT, "threads", bad[1]);
     bad[2].cpu_tier = "abacus";

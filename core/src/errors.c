@@ -81,7 +81,8 @@ static qv_status count_field_bytes(const char *name, const void *given, size_t s
                                    size_t *bytes) {
     size_t given_size;
     memcpy(&given_size, given, sizeof given_size);
-    if (given_size < sizeof given_size || given_size > size)
+    /* No struct has an odd size, which could also give half of a pointer. */
+    if (given_size == 0 || given_size % sizeof given_size != 0 || given_size > size)
         return QV_FAIL(QV_ERROR_ARGUMENT,
                        "%s.size is %zu; expected the struct's size, at most %zu in Quaver %s", name,
                        given_size, size, QV_VERSION);

@@ -42,4 +42,5 @@ test_js_large() {
     run_js_tests large
 }
 
-test_js_soak() { run_js_tests soak; }
+# V8's own threads and its growing young generation would move the resident memory by megabytes.
+test_js_soak() { run_js_tests soak --single-threaded --{min,max}-semi-space-size=1; }

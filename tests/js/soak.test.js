@@ -10,6 +10,8 @@ import { randomTensor } from "./support/reference.js";
 setFlagsFromString("--expose-gc");
 const collectGarbage = runInNewContext("gc");
 
+ok(process.execArgv.includes("--single-threaded"), "run this as `scripts/test js_soak`");
+
 const MB = 2 ** 20;
 const STEPS = 100_000;
 
