@@ -73,6 +73,8 @@ TEST(a_bad_description_is_refused) {
             qv_tensor_create(context, QV_I8, 2, SIZES(big, big), &tensor));
     REFUSED(QV_ERROR_OVERFLOW, "shape",
             qv_tensor_create(context, QV_F32, 1, SIZES(big << 22), &tensor));
+    REFUSED(QV_ERROR_OVERFLOW, "shape",
+            qv_tensor_create(context, QV_F32, 2, SIZES(big << 7, 0), &tensor));
 
     float values[4];
     qv_tensor_info info = {sizeof info, NULL, QV_F32, {QV_DEVICE_CPU, 0}, 1, SIZES(4), NULL, false};

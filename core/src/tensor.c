@@ -24,6 +24,13 @@ void qv_packed_strides(int32_t rank, const int64_t *shape, int64_t *strides) {
     }
 }
 
+/* More than any machine has, and little enough for back ends to scale a size by a tile's. */
+#if PTRDIFF_MAX > INT32_MAX
+#define MAX_TENSOR_BYTES ((ptrdiff_t)1 << 48)
+#else
+#define MAX_TENSOR_BYTES ((ptrdiff_t)PTRDIFF_MAX)
+#endif
+
 /* Sizes of 0 count as 1 in the limit, so that no product of a tensor's sizes overflows later. */
 static qv_status count_elements(qv_dtype dtype, int32_t rank, const int64_t *shape,
                                 int64_t *count) {
@@ -37,11 +44,12 @@ static qv_status count_elements(qv_dtype dtype, int32_t rank, const int64_t *sha
         if (shape[i] < 0)
             return QV_FAIL(QV_ERROR_SHAPE, "shape[%d] is %" PRId64 "; expected 0 or more", i,
                            shape[i]);
-        if (shape[i] > 0 && __builtin_mul_overflow(bytes, shape[i], &bytes))
+        if (shape[i] > 0 &&
+            (__builtin_mul_overflow(bytes, shape[i], &bytes) || bytes > MAX_TENSOR_BYTES))
             return QV_FAIL(QV_ERROR_OVERFLOW,
                            "shape[%d] is %" PRId64 ", which overflows the size: a tensor holds at "
                            "most %td bytes",
-                           i, shape[i], (ptrdiff_t)PTRDIFF_MAX);
+                           i, shape[i], MAX_TENSOR_BYTES);
         *count *= shape[i];
     }
     return QV_OK;

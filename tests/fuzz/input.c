@@ -36,7 +36,7 @@ int64_t draw_size(void) {
     static const int64_t small[] = {8,  0,  1,  2,  3,  4,  5,  7,   9,
                                     16, 17, 31, 32, 33, 48, 65, 130, 257};
     static const int64_t odd[] = {
-        -1, INT32_MAX, INT64_C(1) << 32, INT64_C(1) << 40, INT64_C(1) << 60, INT64_MAX, INT64_MIN};
+        -1, INT32_MAX, INT64_C(1) << 32, INT64_C(1) << 40, INT64_C(1) << 46, INT64_MAX, INT64_MIN};
     const size_t byte = draw(256);
     return byte < 240 ? small[byte % COUNT(small)] : odd[byte % COUNT(odd)];
 }

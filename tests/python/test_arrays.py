@@ -38,7 +38,7 @@ def test_info_and_contexts():
         (lambda: quaver.zeros((1,) * 33), errors.ShapeError, "33"),
         (lambda: quaver.zeros((2**40, 2**40), device="cpu"), OverflowError, "overflow"),
         (lambda: quaver.zeros((2**64,)), errors.SizeOverflowError, "shape"),
-        (lambda: quaver.zeros((2**58,), device="cpu"), MemoryError, "memory"),
+        (lambda: quaver.zeros((2**46,), device="cpu"), MemoryError, "memory"),
         (lambda: quaver.zeros((1,), "float64"), TypeError, "float64"),
         (lambda: quaver.asarray(np.zeros(2)), errors.DTypeError, "float64"),
         (lambda: quaver.Tensor(gaussian(2)), errors.DTypeError, "asarray"),

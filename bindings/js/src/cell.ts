@@ -6,8 +6,7 @@ export class Storage {
   readonly bytes: number;
 
   constructor(bytes: number) {
-    // A weight is counted before C can refuse its size, and the total must stay exact.
-    this.bytes = Math.min(bytes, 2 ** 48);
+    this.bytes = bytes;
   }
 }
 

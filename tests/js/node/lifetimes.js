@@ -38,8 +38,10 @@ if (engine === "native") {
   test("a size that V8 would abort at is an error", async () => {
     const script = `import { init } from "quaver";
       const qv = await init({ engine: "native", device: "cpu" });
-      const absurd = qv.zeros([1]).view([2 ** 30, 2 ** 30], { strides: [0, 0] });
-      console.log(await qv.int8WeightQuantizeAsync(absurd).catch((error) => error.name), qv.memory().bytes);`;
-    same(await runScript(script), "OutOfMemoryError 4");
+      const one = qv.zeros([1], "float16");
+      const quantize = async (shape) => qv.int8WeightQuantizeAsync(one.view(shape, { strides: [0, 0] }));
+      const faults = [[2 ** 30, 2 ** 30], [2 ** 24, 2 ** 23]].map((shape) => quantize(shape).catch((error) => error.name));
+      console.log(...(await Promise.all(faults)), qv.memory().bytes);`;
+    same(await runScript(script), "SizeOverflowError OutOfMemoryError 2");
   });
 }
