@@ -13,6 +13,13 @@ enum { RELOADS_LEFT = true };
 enum { RELOADS_LEFT = WORD_VALUES == 2 };
 #endif
 
+/* With so few rows, Zen 4's own prefetcher keeps up, and asking as well slows it by a sixth. */
+#if defined(QV_INT8_VNNI) && !defined(QV_INT8_AMX) && QV_LANES == 16
+enum { UNPREFETCHED_ROWS = 2 };
+#else
+enum { UNPREFETCHED_ROWS = 0 };
+#endif
+
 #define EACH_DOT(row, column)                                                                      \
     QV_UNROLL for (int64_t column = 0; (column) < QV_DIRECT_COLUMNS; (column)++)                   \
         QV_UNROLL for (int64_t row = 0; (row) < rows; (row)++)
@@ -26,11 +33,11 @@ typedef struct direct_group {
     int64_t depth;
     int64_t spacing;     /* of the lines */
     int64_t ahead, pace; /* in bytes: what each stream asks for next, and how fast that moves on */
-    bool winograd;
+    bool prefetches, winograd;
 } direct_group;
 
 QV_INLINE void prefetch_streams(direct_group *group, qv_dtype dtype, int64_t at) {
-    if (at * qv_element_bytes(dtype) % QV_CACHE_LINE != 0) return;
+    if (!group->prefetches || at * qv_element_bytes(dtype) % QV_CACHE_LINE != 0) return;
     QV_UNROLL
     for (int i = 0; i < QV_DIRECT_COLUMNS; i++) qv_prefetch(group->lines[i].data, group->ahead);
     group->ahead += group->pace;
@@ -165,6 +172,7 @@ QV_INLINE void multiply_direct_as(qv_packed_rows left, const qv_operand *right, 
                               .spacing = spacing,
                               .ahead = ahead,
                               .pace = pace,
+                              .prefetches = UNPREFETCHED_ROWS == 0 || left.rows > UNPREFETCHED_ROWS,
                               .winograd = winograd};
         QV_UNROLL
         for (int i = 0; i < QV_DIRECT_COLUMNS; i++) {
