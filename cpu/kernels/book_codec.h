@@ -63,10 +63,10 @@ QV_INLINE vf vf_decode(const float *values, const uint8_t *codes, int64_t count)
     return vf_keep(vi_first_lanes(count), vf_gather(values, vi_load_as(QV_U8, codes, 0, count)));
 }
 
-/* Writes the book's entries for a pair's codes, as side work. Without a permute wide enough, it
- * moves them through integer registers, which leaves the vector units to the encoder. */
+/* Writes the book's entries for a pair's codes, as side work. It moves them through integer
+ * registers, which leaves the vector units to the encoder. */
 QV_INLINE void qv_copy_entries(const float *values, const uint8_t *codes, float *entries) {
-#if defined(QV_SIMD_AVX512) || QV_LANES == 1
+#if QV_LANES == 1
     vf_store(entries, vf_look_up(values, codes));
     vf_store(entries + QV_LANES, vf_look_up(values, codes + QV_LANES));
 #else
