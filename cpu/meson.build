@@ -16,6 +16,7 @@ cpu_sources = cpu_quota_source + files(
   'ops/outliers.c',
   'ops/product.c',
   'ops/product_plan.c',
+  'ops/product_slices.c',
   'ops/spans.c',
   'ops/training.c',
   'runtime/features.c',

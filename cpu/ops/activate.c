@@ -34,8 +34,8 @@ static void gradient_span(const void *job, qv_span span) {
     const qv_activate_backward_args *args = job;
     const qv_gradient_epilogue epilogue = {span.kernels, args->dtype, args->h, &args->output};
     void *grad_y = qv_element(args->grad_y, args->dtype, span.row * args->h + span.column);
-    qv_apply_activation_gradient(&epilogue,
-                                 (qv_row_sums){span.row, span.column, span.count, 0, grad_y, NULL});
+    qv_apply_activation_gradient(
+        &epilogue, &(qv_row_sums){span.row, span.column, span.count, 0, grad_y, NULL});
 }
 
 qv_status qv_cpu_activate_backward(qv_call *call, const qv_activate_backward_args *args) {

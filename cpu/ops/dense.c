@@ -14,10 +14,10 @@ qv_status qv_cpu_dense(qv_call *call, const qv_dense_args *args) {
     return QV_OK;
 }
 
-static void finish_input_gradient(const void *target, qv_row_sums run) {
+static void finish_input_gradient(const void *target, const qv_row_sums *run) {
     const qv_gradient_epilogue *epilogue = target;
     if (epilogue->dtype != QV_F32)
-        epilogue->kernels->rows->convert(QV_F32, run.sums, run.count, epilogue->dtype, run.sums);
+        epilogue->kernels->rows->convert(QV_F32, run->sums, run->count, epilogue->dtype, run->sums);
     qv_apply_activation_gradient(epilogue, run);
 }
 

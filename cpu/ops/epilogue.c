@@ -11,26 +11,27 @@ typedef struct layer_target {
 } layer_target;
 
 /* A block's rows are short and far apart, which the hardware's prefetcher can't follow. */
-static void *place_in(const void *matrix, qv_dtype dtype, int64_t width, qv_row_sums run) {
+static void *place_in(const void *matrix, qv_dtype dtype, int64_t width, const qv_row_sums *run) {
     enum { ROWS_AHEAD = 2 };
-    void *place = qv_element(matrix, dtype, run.row * width + run.column);
+    void *place = qv_element(matrix, dtype, run->row * width + run->column);
     const int64_t bytes = qv_element_bytes(dtype);
-    if (!QV_PREFETCHES || run.rows_below < ROWS_AHEAD) return place;
-    for (int64_t at = 0; at < run.count * bytes; at += QV_CACHE_LINE)
+    if (!QV_PREFETCHES || run->rows_below < ROWS_AHEAD) return place;
+    for (int64_t at = 0; at < run->count * bytes; at += QV_CACHE_LINE)
         __builtin_prefetch((char *)place + ROWS_AHEAD * width * bytes + at);
     return place;
 }
 
 /* Stores them in `matrix`, or over the sums if that is NULL; returns where. */
-static void *store_pre_activations(const layer_target *target, qv_row_sums run, void *matrix) {
+static void *store_pre_activations(const layer_target *target, const qv_row_sums *run,
+                                   void *matrix) {
     const qv_layer_epilogue *layer = target->layer;
-    void *z = matrix ? place_in(matrix, layer->dtype, layer->n, run) : run.sums;
-    target->kernels->rows->apply_columns(&target->terms, run.column, run.sums, run.count,
+    void *z = matrix ? place_in(matrix, layer->dtype, layer->n, run) : run->sums;
+    target->kernels->rows->apply_columns(&target->terms, run->column, run->sums, run->count,
                                          layer->dtype, z);
     return z;
 }
 
-static void finish_layer(const void *job, qv_row_sums sums) {
+static void finish_layer(const void *job, const qv_row_sums *sums) {
     const layer_target *target = job;
     const qv_layer_epilogue *layer = target->layer;
     const qv_layer_output *output = &layer->output;
@@ -38,20 +39,20 @@ static void finish_layer(const void *job, qv_row_sums sums) {
         store_pre_activations(target, sums, output->y);
         return;
     }
-    qv_activation_run run = {output->activation, layer->dtype, sums.count,
+    qv_activation_run run = {output->activation, layer->dtype, sums->count,
                              store_pre_activations(target, sums, output->z), NULL};
-    const int64_t width = sums.up_sums ? layer->n / 2 : layer->n;
-    if (sums.up_sums) {
-        qv_row_sums up = sums;
+    const int64_t width = sums->up_sums ? layer->n / 2 : layer->n;
+    if (sums->up_sums) {
+        qv_row_sums up = *sums;
         up.column += width;
-        up.sums = sums.up_sums;
-        run.z_up = store_pre_activations(target, up, output->z);
+        up.sums = sums->up_sums;
+        run.z_up = store_pre_activations(target, &up, output->z);
     }
     const qv_activation_kernels *kernels = target->kernels->activation;
     kernels->forward(run, place_in(output->y, layer->dtype, width, sums));
     if (output->mask)
         kernels->relu_mask(layer->dtype, run.z, run.count,
-                           output->mask + sums.row * qv_divide_up(width, 8) + sums.column / 8);
+                           output->mask + sums->row * qv_divide_up(width, 8) + sums->column / 8);
 }
 
 void qv_multiply_into_layer(qv_call *call, qv_product product, qv_layer_epilogue epilogue) {
@@ -65,6 +66,7 @@ void qv_multiply_into_layer(qv_call *call, qv_product product, qv_layer_epilogue
     product.n = product.gated ? epilogue.n / 2 : epilogue.n;
     product.finish = finish_layer;
     product.target = &target;
+    product.output = qv_rows_of(epilogue.output.y, epilogue.dtype, product.n);
     qv_multiply(call, &product);
 }
 
@@ -72,24 +74,24 @@ static int64_t gradient_width(const qv_gradient_epilogue *epilogue) {
     return epilogue->output->activation == QV_ACTIVATION_SWIGLU ? 2 * epilogue->h : epilogue->h;
 }
 
-void qv_apply_activation_gradient(const qv_gradient_epilogue *epilogue, qv_row_sums grad_y) {
+void qv_apply_activation_gradient(const qv_gradient_epilogue *epilogue, const qv_row_sums *grad_y) {
     const qv_activation_gradient *output = epilogue->output;
     const qv_activation_kernels *kernels = epilogue->kernels->activation;
     const qv_dtype dtype = epilogue->dtype;
-    const int64_t count = grad_y.count;
+    const int64_t count = grad_y->count;
     void *grad_z = place_in(output->grad_z, dtype, gradient_width(epilogue), grad_y);
     if (output->activation == QV_ACTIVATION_NONE) {
-        memmove(grad_z, grad_y.sums, (size_t)(count * qv_element_bytes(dtype)));
+        memmove(grad_z, grad_y->sums, (size_t)(count * qv_element_bytes(dtype)));
     } else if (output->mask) {
         const uint8_t *mask =
-            output->mask + grad_y.row * qv_divide_up(epilogue->h, 8) + grad_y.column / 8;
-        kernels->apply_mask(dtype, grad_y.sums, mask, count, grad_z);
+            output->mask + grad_y->row * qv_divide_up(epilogue->h, 8) + grad_y->column / 8;
+        kernels->apply_mask(dtype, grad_y->sums, mask, count, grad_z);
     } else {
         const bool gated = output->activation == QV_ACTIVATION_SWIGLU;
         const void *z = place_in(output->z, dtype, gradient_width(epilogue), grad_y);
         const qv_activation_run run = {output->activation, dtype, count, z,
                                        gated ? qv_element(z, dtype, epilogue->h) : NULL};
-        kernels->backward(run, grad_y.sums, grad_z,
+        kernels->backward(run, grad_y->sums, grad_z,
                           gated ? qv_element(grad_z, dtype, epilogue->h) : NULL);
     }
 }

@@ -26,7 +26,7 @@ typedef struct qv_gradient_epilogue {
 } qv_gradient_epilogue;
 
 /* Writes grad_z for a run of grad_y, whose "sums" are in the epilogue's dtype and only read. */
-void qv_apply_activation_gradient(const qv_gradient_epilogue *epilogue, qv_row_sums grad_y);
+void qv_apply_activation_gradient(const qv_gradient_epilogue *epilogue, const qv_row_sums *grad_y);
 
 /* Writes grad_bias, if it is wanted, from the m finished rows of grad_z. */
 qv_status qv_sum_bias_gradient(qv_call *call, const qv_gradient_epilogue *epilogue, int64_t m);

@@ -105,13 +105,13 @@ typedef struct outlier_gradient {
     qv_outlier_columns columns;
 } outlier_gradient;
 
-static void scatter_columns(const void *target, qv_row_sums run) {
+static void scatter_columns(const void *target, const qv_row_sums *run) {
     const outlier_gradient *job = target;
     const qv_dtype dtype = job->args->dtype;
-    job->kernels->convert(QV_F32, run.sums, run.count, dtype, run.sums);
-    for (int64_t i = 0; i < qv_min(run.count, job->columns.count - run.column); i++) {
-        const int64_t index = run.row * job->args->k + job->columns.indices[run.column + i];
-        memcpy(qv_element(job->args->grad_weight, dtype, index), qv_element(run.sums, dtype, i),
+    job->kernels->convert(QV_F32, run->sums, run->count, dtype, run->sums);
+    for (int64_t i = 0; i < qv_min(run->count, job->columns.count - run->column); i++) {
+        const int64_t index = run->row * job->args->k + job->columns.indices[run->column + i];
+        memcpy(qv_element(job->args->grad_weight, dtype, index), qv_element(run->sums, dtype, i),
                (size_t)qv_element_bytes(dtype));
     }
 }

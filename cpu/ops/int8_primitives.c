@@ -70,10 +70,10 @@ qv_status qv_cpu_int8_dequantize_rows(qv_call *call, const qv_int8_dequantize_ro
     return QV_OK;
 }
 
-static void store_integers(const void *target, qv_row_sums run) {
+static void store_integers(const void *target, const qv_row_sums *run) {
     const qv_int8_matmul_args *args = target;
-    memcpy(args->product + run.row * args->n + run.column, run.sums,
-           (size_t)run.count * sizeof *args->product);
+    memcpy(args->product + run->row * args->n + run->column, run->sums,
+           (size_t)run->count * sizeof *args->product);
 }
 
 qv_status qv_cpu_int8_matmul(qv_call *call, const qv_int8_matmul_args *args) {

@@ -11,7 +11,8 @@ typedef struct qv_term {
     int64_t depth;
 } qv_term;
 
-/* Finished sums of one row, which the receiver may overwrite. `column` is a multiple of 8. */
+/* Finished sums of one row, which the receiver may overwrite. `column` is a multiple of 8.
+ * It goes by pointer: copying a struct just written waits for the last row's stores to land. */
 typedef struct qv_row_sums {
     int64_t row, column, count;
     int64_t rows_below; /* that follow at once, with the same columns */
@@ -29,8 +30,9 @@ typedef struct qv_product {
     /* Optional: a float term that is added next, and a bound on its depth for both passes. */
     qv_term outliers;
     int64_t most_outliers;
-    void (*finish)(const void *target, qv_row_sums sums);
+    void (*finish)(const void *target, const qv_row_sums *sums);
     const void *target;
+    qv_operand output; /* where `finish` writes, if that is known: only to be prefetched */
 } qv_product;
 
 /* Serves both passes of a call, and gives its scratch back. Each sum is added up in an order that

@@ -28,6 +28,12 @@ static int64_t even_part(int64_t count, int64_t limit, int64_t parts, int64_t mu
     return qv_round_up(qv_divide_up(count, parts), multiple);
 }
 
+static int64_t common_multiple(int64_t a, int64_t b) {
+    int64_t multiple = a;
+    while (multiple % b != 0) multiple += a;
+    return multiple;
+}
+
 /* Doesn't look at the thread count, as reading in place changes the order of a float sum. */
 static int64_t plan_shared_left(qv_product_plan *plan, const qv_product *product, int64_t spare) {
     const qv_gemm_kernels *gemm = plan->gemm;
@@ -84,12 +90,15 @@ static void plan_worker_scratch(qv_product_plan *plan, const qv_product *product
                                 const qv_gemm_kernels *float_gemm, bool shared) {
     int64_t rows = plan->block_rows, columns = plan->block_columns;
     int64_t left = shared ? 0 : plan->gemm->tile_rows * plan->gemm->left_words;
-    int64_t right = plan->direct ? 0 : right_words(plan->gemm, columns, product->main.depth);
+    const int64_t main_right =
+        plan->direct ? 0 : right_words(plan->gemm, columns, product->main.depth);
+    int64_t right = main_right, strip_outliers = 0;
     if (product->most_outliers > 0) {
         rows = qv_round_up(rows, float_gemm->tile_rows);
         columns = qv_round_up(columns, float_gemm->tile_columns);
         left = qv_max(left, float_gemm->tile_rows * float_gemm->left_words);
         right = qv_max(right, right_words(float_gemm, columns, product->most_outliers));
+        if (plan->strip_rows) strip_outliers = right_words(float_gemm, columns, QV_STRIP_OUTLIERS);
     }
     /* An odd number of cache lines spreads a tile's rows over the cache's sets. */
     plan->sums_stride = (qv_divide_up(columns, LINE_WORDS) | 1) * LINE_WORDS;
@@ -98,7 +107,9 @@ static void plan_worker_scratch(qv_product_plan *plan, const qv_product *product
     plan->totals_at = product->gated ? 2 * sums : sums;
     plan->left_at = plan->totals_at + (product->main.depth > plan->span_depth ? 2 * sums : 0);
     plan->right_at = plan->left_at + left;
-    plan->worker_words = qv_round_up(plan->right_at + right, 2 * LINE_WORDS);
+    plan->outliers_at = plan->right_at + main_right;
+    const int64_t end = qv_max(plan->right_at + right, plan->outliers_at + strip_outliers);
+    plan->worker_words = qv_round_up(end, 2 * LINE_WORDS);
 }
 
 static const qv_gemm_kernels *choose_gemm(const qv_gemm_kernels *usual, const qv_product *product) {
@@ -119,6 +130,9 @@ qv_product_plan qv_plan_product(qv_call *call, const qv_product *product) {
     const int64_t spare = spare_bytes(call, product);
     const int64_t shared_words = plan_shared_left(&plan, product, spare);
     if (shared_words > 0) plan.shared_left = qv_scratch(call, shared_words, sizeof(int32_t));
+
+    if (!plan.direct && !product->gated && depth > 0 && depth <= plan.span_depth)
+        plan.strip_rows = common_multiple(plan.gemm->tile_rows, kernels->float_gemm->tile_rows);
 
     /* Reading the right operand costs about as much as multiplying it by four rows. */
     const int64_t sum_cost = depth / plan.gemm->word_values / WORDS_PER_COST + 2;
