@@ -55,6 +55,7 @@ static qv_term split_outliers(qv_call *call, qv_int8_quantize_args x, const qv_i
 
 qv_status qv_cpu_int8_linear(qv_call *call, const qv_int8_linear_args *args) {
     const qv_int8_layer layer = args->layer;
+    const size_t scratch_mark = call->scratch_used;
     qv_product product = {
         .m = layer.m,
         .main = {qv_rows_of(args->x, layer.dtype, layer.k), qv_rows_of(layer.codes, QV_I8, layer.k),
@@ -73,6 +74,7 @@ qv_status qv_cpu_int8_linear(qv_call *call, const qv_int8_linear_args *args) {
         product.main.left = qv_rows_of(x.codes, QV_I8, layer.k);
         product.row_scales = x.scales;
     }
+    product.scratch_taken = call->scratch_used - scratch_mark;
     qv_multiply_into_layer(
         call, product, (qv_layer_epilogue){layer.dtype, layer.n, layer.scales, true, args->output});
     return QV_OK;
@@ -80,6 +82,7 @@ qv_status qv_cpu_int8_linear(qv_call *call, const qv_int8_linear_args *args) {
 
 qv_status qv_cpu_int8_backward_input(qv_call *call, const qv_int8_backward_input_args *args) {
     const qv_int8_layer layer = args->layer;
+    const size_t scratch_mark = call->scratch_used;
     qv_product product = {
         .m = layer.m,
         .main = {qv_rows_of(args->grad_z, layer.dtype, layer.n),
@@ -94,6 +97,7 @@ qv_status qv_cpu_int8_backward_input(qv_call *call, const qv_int8_backward_input
     } else {
         product.main.right.depth_scales = layer.scales;
     }
+    product.scratch_taken = call->scratch_used - scratch_mark;
     qv_multiply_into_layer(
         call, product, (qv_layer_epilogue){layer.dtype, layer.k, NULL, true, {.y = args->grad_x}});
     return QV_OK;
@@ -119,6 +123,7 @@ static void scatter_columns(const void *target, const qv_row_sums *run) {
 /* Goes in batches of a fixed width, as scratch is sized before the outliers are known. */
 static void redo_outlier_columns(qv_call *call, const qv_int8_backward_weight_args *args) {
     enum { WIDEST_BATCH = 48 };
+    const size_t scratch_mark = call->scratch_used;
     const int64_t width = qv_min(qv_divide_up(args->k, 4), WIDEST_BATCH);
     const size_t value_bytes = (size_t)qv_element_bytes(args->dtype);
     qv_int8_quantize_args x = {args->dtype, args->m, args->k, args->threshold,
@@ -132,6 +137,7 @@ static void redo_outlier_columns(qv_call *call, const qv_int8_backward_weight_ar
         .n = width,
         .main = {qv_columns_of(args->grad_z, args->dtype, args->n),
                  qv_columns_of(gathered, args->dtype, width), args->m},
+        .scratch_taken = call->scratch_used - scratch_mark,
         .finish = scatter_columns,
         .target = &job,
     };
@@ -161,6 +167,7 @@ qv_status qv_cpu_int8_backward_weight(qv_call *call, const qv_int8_backward_weig
         .main = {qv_columns_of(grad.codes, QV_I8, args->n), qv_columns_of(x.codes, QV_I8, args->k),
                  args->m},
         .row_scales = grad.scales,
+        .scratch_taken = call->scratch_used - scratch_mark,
     };
     qv_multiply_into_layer(
         call, product,

@@ -30,6 +30,7 @@ typedef struct qv_product {
     /* Optional: a float term that is added next, and a bound on its depth for both passes. */
     qv_term outliers;
     int64_t most_outliers;
+    size_t scratch_taken; /* by the op so far, out of its allowance; core's temporaries aren't */
     void (*finish)(const void *target, const qv_row_sums *sums);
     const void *target;
     qv_operand output; /* where `finish` writes, if that is known: only to be prefetched */

@@ -14,11 +14,11 @@ enum {
     WORDS_PER_COST = 8 /* multiplied in the time that a simple loop takes for one value */
 };
 
-/* What is left of the call's allowance, 2 (nk + mk + mn) bytes and most of 1 MiB. */
-static int64_t spare_bytes(const qv_call *call, const qv_product *product) {
+/* What is left of the op's allowance, 2 (nk + mk + mn) bytes and most of 1 MiB. */
+static int64_t spare_bytes(const qv_product *product) {
     const double m = (double)product->m, k = (double)product->main.depth;
     const double n = (double)product->n * (product->gated ? 2 : 1);
-    const double spare = 2 * (n * k + m * k + m * n) + (900 << 10) - (double)call->scratch_used;
+    const double spare = 2 * (n * k + m * k + m * n) + (900 << 10) - (double)product->scratch_taken;
     return spare > 0x1p40 ? INT64_C(1) << 40 : qv_max((int64_t)spare, 512 << 10);
 }
 
@@ -127,7 +127,7 @@ qv_product_plan qv_plan_product(qv_call *call, const qv_product *product) {
         .gemm = choose_gemm(integer ? kernels->int8_gemm : kernels->float_gemm, product),
         .span_depth = integer && depth <= QV_INT8_MAX_DEPTH ? QV_INT8_MAX_DEPTH : SPAN_DEPTH,
     };
-    const int64_t spare = spare_bytes(call, product);
+    const int64_t spare = spare_bytes(product);
     const int64_t shared_words = plan_shared_left(&plan, product, spare);
     if (shared_words > 0) plan.shared_left = qv_scratch(call, shared_words, sizeof(int32_t));
 
