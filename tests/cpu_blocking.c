@@ -2,7 +2,7 @@
  * product exact too, so a single misplaced term shows. */
 #include "harness/harness.h"
 
-enum { ROW_PERIOD = 5, COLUMN_PERIOD = 7 };
+enum { ROW_PERIOD = 11, COLUMN_PERIOD = 7 };
 
 static matrix exact_product(const array *left, const array *right) {
     const matrix a = to_matrix(left), b = to_matrix(right), product = new_matrix(a.rows, b.rows);

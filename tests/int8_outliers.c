@@ -19,14 +19,14 @@ static void check_outlier_counts(const size_list *sizes, const int64_t *counts, 
 }
 
 TEST(any_number_of_outlier_columns_works) {
-    static const int64_t counts[] = {0, 1, 8, 17, 64, 65, 256, INT64_MAX};
+    static const int64_t counts[] = {0, 1, 8, 17, 32, 33, 64, 65, 256, INT64_MAX};
     check_outlier_counts(&family_sizes, counts, COUNT(counts));
 }
 
 TEST(many_outlier_columns_work_over_many_tiles) {
     static const layer_size sizes[] = {
         {150, 1100, 140}, {48, 4096, 1032}, {1500, 1040, 3000}, {70, 33024, 72}};
-    static const int64_t counts[] = {0, 300, INT64_MAX};
+    static const int64_t counts[] = {0, 32, 300, INT64_MAX};
     check_outlier_counts(&(size_list){sizes, COUNT(sizes), 3}, counts, COUNT(counts));
 }
 

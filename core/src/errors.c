@@ -81,7 +81,7 @@ static qv_status count_field_bytes(const char *name, const void *given, size_t s
                                    size_t *bytes) {
     size_t given_size;
     memcpy(&given_size, given, sizeof given_size);
-    /* No struct has an odd size, which could also give half of a pointer. */
+    /* A struct's size is a multiple of its first field's; another could cut a pointer in half. */
     if (given_size == 0 || given_size % sizeof given_size != 0 || given_size > size)
         return QV_FAIL(QV_ERROR_ARGUMENT,
                        "%s.size is %zu; expected the struct's size, at most %zu in Quaver %s", name,

@@ -71,13 +71,15 @@ static void sum_block(const qv_task *t) {
     qv_multiply_packed(t, outliers, product->outliers.depth);
 }
 
-static void finish_rows(const qv_task *t) {
+/* `rows_after` more follow with the same columns. */
+static void finish_rows(const qv_task *t, int64_t rows_after) {
     const qv_product_plan *plan = t->chunk->plan;
     const qv_product *product = t->chunk->product;
     for (int64_t row = 0; row < t->rows; row++) {
         int32_t *sums = t->sums + row * plan->sums_stride;
         product->finish(product->target,
-                        &(qv_row_sums){t->row + row, t->column, t->columns, t->rows - row - 1, sums,
+                        &(qv_row_sums){t->row + row, t->column, t->columns,
+                                       t->rows - row - 1 + rows_after, sums,
                                        product->gated ? sums + plan->up_sums_at : NULL});
     }
 }
@@ -90,7 +92,7 @@ static void run_whole(const qv_task *t) {
         up.sums += t->chunk->plan->up_sums_at;
         sum_block(&up);
     }
-    finish_rows(t);
+    finish_rows(t, 0);
 }
 
 /* Finishes a few rows at a time, right after their last slice, during which their place in the
@@ -101,7 +103,8 @@ static void run_in_strips(const qv_task *t) {
     const int64_t depth = product->main.depth, most = qv_block_depth(plan->gemm);
     const int64_t start = (depth - 1) / most * most;
     const bool shared = plan->shared_left != NULL;
-    qv_multiply_packed(t, (qv_slice){plan->gemm, &product->main, 0, 0, shared, false}, start);
+    if (start > 0)
+        qv_multiply_packed(t, (qv_slice){plan->gemm, &product->main, 0, 0, shared, false}, start);
     const qv_slice last = {plan->gemm, &product->main, start, depth - start, shared, start > 0};
     const qv_slice outliers = {
         t->chunk->kernels->float_gemm, &product->outliers, 0, product->outliers.depth, false, true};
@@ -121,7 +124,7 @@ static void run_in_strips(const qv_task *t) {
         qv_multiply_panels(&strip, &last, &right);
         scale_rows(&strip);
         if (outliers.depth) qv_multiply_panels(&strip, &outliers, &outlier_right);
-        finish_rows(&strip);
+        finish_rows(&strip, t->rows - row - strip.rows);
     }
     if (last.gemm->leave) last.gemm->leave();
 }
