@@ -171,7 +171,8 @@ export function mlpBackward(
   options: DenseOptions & { wanted?: readonly MlpInput[] } = {},
 ): Record<`grad${Capitalize<MlpInput>}`, Tensor | null> {
   const { activation = "gelu_approx", wanted = MLP_INPUTS, ...rest } = record("options", options);
-  for (const name of array("options.wanted", wanted)) choice("each of options.wanted", name, MLP_INPUTS);
+  for (const name of array("options.wanted", wanted))
+    choice("each of options.wanted", name, MLP_INPUTS);
   const gradient = (name: MlpInput, input: Tensor | null): Tensor | null =>
     input && wanted.includes(name) ? output(s, input) : null;
   const grads = {
