@@ -1,5 +1,4 @@
 cuda_backend = []
-nvcc = find_program('nvcc', required: get_option('cuda'))
 if not nvcc.found()
   summary('CUDA back end', get_option('cuda').disabled() ? 'disabled' : 'not built: no nvcc on PATH')
   subdir_done()

@@ -5,6 +5,22 @@
 #include "kernels/rows.h"
 #include "ops/product_slices.h"
 
+/* The main term from `start` on, over the sums. */
+static qv_slice main_slice(const qv_task *t, int64_t start) {
+    const qv_product_plan *plan = t->chunk->plan;
+    return (qv_slice){.gemm = plan->gemm,
+                      .term = &t->chunk->product->main,
+                      .start = start,
+                      .shared = plan->shared_left != NULL};
+}
+
+/* All of the outlier term, added to the sums. */
+static qv_slice outlier_slice(const qv_task *t) {
+    const qv_term *term = &t->chunk->product->outliers;
+    return (qv_slice){
+        .gemm = t->chunk->kernels->float_gemm, .term = term, .depth = term->depth, .add = true};
+}
+
 static void multiply_span(const qv_task *t, int64_t start) {
     const qv_product_plan *plan = t->chunk->plan;
     const qv_term *term = &t->chunk->product->main;
@@ -18,9 +34,7 @@ static void multiply_span(const qv_task *t, int64_t start) {
                                     (qv_block){t->column, t->columns, start, depth},
                                     (qv_sums){t->sums, plan->sums_stride, false});
     } else {
-        qv_multiply_packed(t,
-                           (qv_slice){plan->gemm, term, start, 0, plan->shared_left != NULL, false},
-                           start + depth);
+        qv_multiply_packed(t, main_slice(t, start), start + depth);
     }
 }
 
@@ -66,9 +80,7 @@ static void sum_block(const qv_task *t) {
         multiply_span(t, 0);
         scale_rows(t);
     }
-    const qv_slice outliers = {
-        t->chunk->kernels->float_gemm, &product->outliers, 0, 0, false, true};
-    qv_multiply_packed(t, outliers, product->outliers.depth);
+    qv_multiply_packed(t, outlier_slice(t), product->outliers.depth);
 }
 
 /* `rows_after` more follow with the same columns. */
@@ -102,12 +114,11 @@ static void run_in_strips(const qv_task *t) {
     const qv_product *product = t->chunk->product;
     const int64_t depth = product->main.depth, most = qv_block_depth(plan->gemm);
     const int64_t start = (depth - 1) / most * most;
-    const bool shared = plan->shared_left != NULL;
-    if (start > 0)
-        qv_multiply_packed(t, (qv_slice){plan->gemm, &product->main, 0, 0, shared, false}, start);
-    const qv_slice last = {plan->gemm, &product->main, start, depth - start, shared, start > 0};
-    const qv_slice outliers = {
-        t->chunk->kernels->float_gemm, &product->outliers, 0, product->outliers.depth, false, true};
+    if (start > 0) qv_multiply_packed(t, main_slice(t, 0), start);
+    qv_slice last = main_slice(t, start);
+    last.depth = depth - start;
+    last.add = start > 0;
+    const qv_slice outliers = outlier_slice(t);
     qv_panels right = qv_pack_panels(t, &last, plan->right_at), outlier_right = {0};
     if (outliers.depth) outlier_right = qv_pack_panels(t, &outliers, plan->outliers_at);
 

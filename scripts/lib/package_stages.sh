@@ -15,7 +15,7 @@ test_install() {
 
 test_pip_install() {
     need_package_build_tools
-    need_python_packages build 'meson-python>=0.18'
+    need_python_packages build
     run_package_tests pip_install
 }
 
@@ -23,7 +23,7 @@ test_pip_install() {
 test_cuda_wheel() {
     provide_nvcc || skip "there is no nvcc, and none could be installed"
     need_package_build_tools
-    need_python_packages auditwheel 'meson-python>=0.18'
+    need_python_packages auditwheel
     say "building a wheel with the CUDA back end"
     rm -rf build/cuda-wheel/wheels
     PATH=$venv/bin:$PATH quietly "$python" -m pip wheel --no-deps --no-build-isolation \

@@ -208,7 +208,7 @@ sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))'
 
 need_package_build_tools() {
     need_build_tools
-    need_python_packages 'meson-python>=0.16' 'meson>=1.3' ninja numpy "patchelf; sys_platform == 'linux'"
+    need_python_packages 'meson-python>=0.18' 'meson>=1.3' ninja numpy "patchelf; sys_platform == 'linux'"
     require python3-dev '' has_python_header
 }
 

@@ -10,7 +10,7 @@ from quaver._file import File, Path
 from quaver._writer import Writer
 from quaver.errors import ArgumentError, CheckpointError, DTypeError
 from quaver.torch._int8_linear import Int8Linear
-from quaver.torch._layer_notes import INT8_NOTE, check_activations, notes_of
+from quaver.torch._layer_notes import INT8_NOTE, check_activations, key_of, notes_of
 from quaver.torch._shards import is_distributed
 from quaver.torch.optim import _saved
 from quaver.torch.optim._base import Optimizer8bit
@@ -137,27 +137,23 @@ def _is_optimizer_state(name: str, optimized: set[str]) -> bool:
     return name.startswith("optimizer.") and param in optimized
 
 
-def _key(module: str, part: str) -> str:
-    return f"{module}.{part}" if module else part
-
-
 def _read_layers(file: File, model: nn.Module) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The row-major parts and options of the int8 layers that the file and the model share."""
     state: dict[str, Tensor] = {}
     options: dict[str, Any] = {}
     for name, layer in model.named_modules(remove_duplicate=False):
-        key = _key(name, "weight")
+        key = key_of(name, "weight")
         stored = file.tensors.get(key)
-        quantized = stored and (stored.dtype == "int8" or _key(name, "SCB") in file)
+        quantized = stored and (stored.dtype == "int8" or key_of(name, "SCB") in file)
         if not (quantized and isinstance(layer, Int8Linear)):
             continue
         weight, _, saved_options = file.load_int8_layer(name)
         codes, scales = (torch.from_numpy(part.numpy()) for part in weight.export())
-        format_key = _key(name, "weight_format")
+        format_key = key_of(name, "weight_format")
         is_padded = format_key in file and file.numpy(format_key).any()
         if is_padded and 0 < codes.shape[1] - layer.in_features < 32:
             codes = codes[:, : layer.in_features]
-        state |= {key: codes, _key(name, "SCB"): scales, format_key: torch.tensor(0).byte()}
+        state |= {key: codes, key_of(name, "SCB"): scales, format_key: torch.tensor(0).byte()}
         options[name] = dict(saved_options) if INT8_NOTE + name in file.metadata else {}
         options[name].pop("activation", None)
     return state, options
@@ -180,7 +176,7 @@ def _check_fit(
         converts = saved.is_floating_point() and wanted.is_floating_point()
         if part == "weight":  # an Int8Linear takes either kind
             converts |= module in int8_layers
-            converts |= saved.is_floating_point() and _key(module, "SCB") in own
+            converts |= saved.is_floating_point() and key_of(module, "SCB") in own
         if saved.dtype != wanted.dtype and not converts:
             advice = "; call quantize_ on the model first" if saved.dtype == torch.int8 else ""
             raise CheckpointError(f"{name} is {saved.dtype}; the model's is {wanted.dtype}{advice}")
@@ -188,13 +184,13 @@ def _check_fit(
             raise CheckpointError(
                 f"{name} has shape {tuple(saved.shape)}; the model's is {tuple(wanted.shape)}"
             )
-        if part in _QUANTIZED_PARTS and _key(module, "weight") not in state:
-            raise CheckpointError(f"{_key(module, 'weight')} is missing, though {name} is there")
+        if part in _QUANTIZED_PARTS and key_of(module, "weight") not in state:
+            raise CheckpointError(f"{key_of(module, 'weight')} is missing, though {name} is there")
 
 
 def _comes_with_weight(name: str, state: Mapping[str, Tensor]) -> bool:
     module, _, part = name.rpartition(".")
-    return part in _QUANTIZED_PARTS and _key(module, "weight") in state
+    return part in _QUANTIZED_PARTS and key_of(module, "weight") in state
 
 
 def _explain(missing: list[str], unexpected: list[str]) -> str:

@@ -13,6 +13,10 @@ INT8_NOTE = "quaver.int8."
 _DENSE_NOTE = "quaver.dense."
 
 
+def key_of(module: str, part: str) -> str:
+    return f"{module}.{part}" if module else part
+
+
 def notes_of(model: nn.Module) -> dict[str, str]:
     notes = {}
     for name, layer in model.named_modules():
@@ -27,9 +31,8 @@ def notes_of(model: nn.Module) -> dict[str, str]:
 def check_activations(metadata: Mapping[str, str], model: nn.Module) -> None:
     """An activation is part of the architecture, so a file's has to be the model's."""
     for name, layer in model.named_modules(remove_duplicate=False):
-        prefix = f"{name}." if name else ""
         if isinstance(layer, FusedMLP):  # JavaScript keeps an MLP's activation in its first layer
-            _check(metadata, f"{prefix}fc1", layer.activation, "none")
+            _check(metadata, key_of(name, "fc1"), layer.activation, "none")
         elif isinstance(layer, Int8Linear | FusedDense) and not _starts_an_mlp(model, name):
             _check(metadata, name, layer.activation or "none")
 
@@ -46,5 +49,5 @@ def _check(metadata: Mapping[str, str], layer: str, *accepted: str) -> None:
         except (ValueError, AttributeError) as error:
             raise FormatError(f'metadata "{key}" is no JSON object') from error
         if saved not in accepted:
-            weight = f"{layer}.weight" if layer else "weight"
+            weight = key_of(layer, "weight")
             raise CheckpointError(f"{weight} was saved with activation {saved}, not {accepted[0]}")
