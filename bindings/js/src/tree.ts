@@ -33,6 +33,10 @@ function isModule(node: unknown): node is Module {
   return typeof (node as Partial<Module> | null)?.parameters === "function";
 }
 
+function hasFields(node: unknown): boolean {
+  return ["Array", "Object"].includes(tagOf(node));
+}
+
 /** Either part may be the root, whose name is empty. */
 export function memberName(parent: string, member: string): string {
   return parent && member ? `${parent}.${member}` : parent + member;
@@ -119,7 +123,7 @@ function unlistedKeys(node: object, classes: object[]): (string | symbol)[] {
 function contentsOf(node: object): unknown[] {
   if (isModule(node)) return [node.parameters()];
   if (node instanceof Map || node instanceof Set) return [...(node.values() as Iterable<unknown>)];
-  if (!["Array", "Object"].includes(tagOf(node))) return [];
+  if (!hasFields(node)) return [];
   return Object.values(Object.getOwnPropertyDescriptors(node)).map(({ value }): unknown => value);
 }
 
@@ -193,7 +197,7 @@ export function flatten<T>(
               "list the layer itself",
           );
       visit(parameters, path);
-    } else if (["Array", "Object"].includes(tagOf(node))) {
+    } else if (hasFields(node)) {
       visitFields(node as object, path, place);
     } else {
       refuse(place, node, "a Tensor, a layer, an array or object of them, or null for none");
