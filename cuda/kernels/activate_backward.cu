@@ -89,6 +89,37 @@ __global__ void __launch_bounds__(WARP *WARPS)
     }
 }
 
+// The same sums with no activation. This needs few registers, so enough loads are in flight.
+template <class T, bool WHOLE>
+__global__ void __launch_bounds__(WARP *WARPS)
+    sum_slab(const T *matrix, int64_t m, int64_t n, float *slab_sums) {
+    constexpr int DEPTH = 4;
+    const int64_t column = int64_t(blockIdx.x) * QV_SLAB_COLUMNS + threadIdx.x % WARP * PACK;
+    const int64_t slab_rows = ceil_div(m, gridDim.y);
+    const int64_t end = column < n ? min64(m, (blockIdx.y + 1) * slab_rows) : 0;
+    Pack<float, PACK> sums = {};
+    wait_for_previous_kernel();
+    for (int64_t first = blockIdx.y * slab_rows + threadIdx.x / WARP; first < end;
+         first += WARPS * DEPTH) {
+        Pack<T, PACK> packs[DEPTH];
+#pragma unroll
+        for (int d = 0; d < DEPTH; d++) {
+            const int64_t row = min64(first + d * WARPS, end - 1); // spares the loads a branch
+            packs[d] = load_pack<T, PACK>(matrix + row * n + column, n - column, WHOLE);
+        }
+#pragma unroll
+        for (int d = 0; d < DEPTH; d++) {
+            const bool inside = first + d * WARPS < end;
+#pragma unroll
+            for (int i = 0; i < PACK; i++)
+                sums.values[i] += inside ? to_float(packs[d].values[i]) : 0.0f;
+        }
+    }
+    const int64_t summed = int64_t(blockIdx.x) * QV_SLAB_COLUMNS + threadIdx.x;
+    const float sum = sum_over_warps(sums);
+    if (summed < n) slab_sums[blockIdx.y * n + summed] = sum;
+}
+
 __global__ void __launch_bounds__(WARP *WARP)
     add_slabs(const float *slab_sums, int64_t slabs, int64_t columns, void *sums, qv_dtype dtype) {
     __shared__ float of_warp[WARP][WARP];
@@ -113,9 +144,15 @@ QV_LAUNCHER qv_launch_activate_backward(const qv_gpu *gpu, const qv_activate_bac
     const Launch shape{dim3(ceil_div(args->h, QV_SLAB_COLUMNS), slabs), WARP * WARPS, 0, true};
     const bool aligned =
         packs_are_whole(args->h, args->grad_y, args->output.z, args->output.grad_z);
+    const bool only_sums =
+        args->output.activation == QV_ACTIVATION_NONE && !args->output.grad_z && slab_sums;
     return with_float_type(args->dtype, [&](auto type) {
         return with_flag(aligned, [&](auto whole) {
             using T = decltype(type);
+            if (only_sums) {
+                return launch(gpu, shape, sum_slab<T, whole.value>,
+                              static_cast<const T *>(args->grad_y), args->m, args->h, slab_sums);
+            }
             return launch(gpu, shape,
                           args->output.activation == QV_ACTIVATION_SWIGLU
                               ? activate_slab_backward<T, true, whole.value>
