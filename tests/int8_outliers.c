@@ -105,6 +105,19 @@ TEST(one_entry_in_a_corner_selects_its_column_for_every_row) {
     }
 }
 
+/* A GPU's block takes several of these rows, and flags their columns after the last. */
+TEST(lone_entries_of_a_tall_matrix_select_their_columns) {
+    static const layer_size sizes[] = {{5000, 264, 8}, {700, 14336, 8}};
+    const size_list tall = {sizes, COUNT(sizes), 1};
+    EACH_LAYER(size, dtype, tall) {
+        int8_layer layer = new_llm_int8_layer(*size, dtype, 0);
+        layer.x = repeated(layer.x, SHAPE(size->m, size->k));
+        for (int i = 0; i < 60; i++) set(layer.x, random_below(layer.x->count), 300);
+        for (int64_t r = size->m * 3 / 4; r < size->m; r += 2) set(layer.x, r * size->k, INFINITY);
+        check_int8_layer(&layer, SAVE_NOTHING);
+    }
+}
+
 TEST(a_call_keeps_nothing_of_the_one_before) {
     EACH_LAYER(size, dtype, family_sizes) {
         const int8_layer calm = new_llm_int8_layer(*size, dtype, 2);

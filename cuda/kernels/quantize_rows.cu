@@ -71,15 +71,21 @@ struct Segment {
         return outliers;
     }
 
+    // For whole warps. Four lanes share a word of flags for each held pack, and each takes one.
     static __device__ void report(const qv_row_quantization &job, int64_t start,
                                   uint32_t outliers) {
-        if (!outliers) return;
+        static_assert(HELD * PACK == 32);
+        if (!__any_sync(ALL_LANES, outliers)) return;
+        const int held = threadIdx.x % HELD;
+        uint32_t word = 0;
 #pragma unroll
-        for (int h = 0; h < HELD; h++) {
-            const int64_t at = column(start, h);
-            const uint32_t bits = outliers >> h * PACK & 0xff;
-            if (bits) atomicOr(job.outlier_bits + at / 32, bits << at % 32);
+        for (int lane = 0; lane < HELD; lane++) {
+            const uint32_t theirs = __shfl_sync(ALL_LANES, outliers, lane, HELD);
+            word |= (theirs >> held * PACK & 0xff) << lane * PACK;
         }
+        if (!word) return;
+        uint32_t *flags = job.outlier_bits + column(start, held) / 32;
+        if (word & ~__ldcg(flags)) atomicOr(flags, word);
     }
 
     __device__ void store(const qv_row_quantization &job, int64_t row, int64_t start,
@@ -109,12 +115,17 @@ struct Segment {
     }
 };
 
+// How many threads of quantize_held_rows an SM's registers hold.
+template <class T, bool SCALED>
+constexpr int THREADS_AN_SM = SCALED || sizeof(T) == 4 ? 512 : 1024;
+
 // A block keeps a row in registers while it fetches its next one.
 template <class T, bool SCALED>
-__global__ void __launch_bounds__(MAX_THREADS) quantize_held_rows(qv_row_quantization job) {
+__global__ void __launch_bounds__(MAX_THREADS, THREADS_AN_SM<T, SCALED> / MAX_THREADS)
+    quantize_held_rows(qv_row_quantization job) {
     using Row = Segment<T, true, SCALED>;
     const uint32_t limit = outlier_limit(job.threshold);
-    uint32_t reported = 0; // all blocks flag the same few words, so each flags a column once
+    uint32_t found = 0; // all blocks flag the same few words, so each does it only once
     float factors[HELD * PACK];
     Row next;
     let_next_kernel_start();
@@ -127,10 +138,8 @@ __global__ void __launch_bounds__(MAX_THREADS) quantize_held_rows(qv_row_quantiz
         uint32_t largest = 0;
         const uint32_t outliers = held.scan(limit, factors, largest);
         const float scale = scale_from(reduce_block(largest, Max{}));
-        if (!isnan(scale)) {
-            Row::report(job, 0, outliers & ~reported);
-            reported |= outliers;
-        }
+        if (!isnan(scale)) found |= outliers;
+        if (row + gridDim.x >= job.rows) Row::report(job, 0, found);
         if (!job.scales) continue;
         if (threadIdx.x == 0) job.scales[row] = scale;
         held.store(job, row, 0, factors, codes_per_unit(scale));
@@ -172,8 +181,7 @@ cudaError_t launch_rows(const qv_gpu *gpu, const qv_row_quantization &job) {
     const int threads = int(min64(wanted, MAX_THREADS));
     const bool whole = packs_are_whole(job.columns, job.x, job.codes) && job.pitch % PACK == 0;
     if (whole && wanted <= MAX_THREADS) {
-        const int threads_an_sm = SCALED || sizeof(T) == 4 ? 512 : 1024; // what the registers hold
-        const int64_t resident = gpu->sm_count * min64(threads_an_sm / threads, 16);
+        const int64_t resident = gpu->sm_count * min64(THREADS_AN_SM<T, SCALED> / threads, 16);
         const int64_t turns = ceil_div(job.rows, resident);
         return launch(gpu, {strided_grid(ceil_div(job.rows, turns)), threads, 0, true},
                       quantize_held_rows<T, SCALED>, job);

@@ -1,6 +1,8 @@
 // The three float types: conversions, vector access, and picking a template by qv_dtype.
 #pragma once
 
+#include <type_traits>
+
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
@@ -110,8 +112,18 @@ __device__ __forceinline__ void store_pack(T *destination, const Pack<T, N> &pac
 template <class T, int N>
 __device__ __forceinline__ Pack<float, N> to_floats(const Pack<T, N> &pack) {
     Pack<float, N> floats;
+    if constexpr (std::is_same_v<T, bf16> && N % 2 == 0) {
+        // One instruction a value, and no register for each half of a word.
+        uint32_t words[N / 2];
+        memcpy(words, &pack, sizeof words);
 #pragma unroll
-    for (int i = 0; i < N; i++) floats.values[i] = to_float(pack.values[i]);
+        for (int i = 0; i < N; i++)
+            floats.values[i] =
+                __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+    } else {
+#pragma unroll
+        for (int i = 0; i < N; i++) floats.values[i] = to_float(pack.values[i]);
+    }
     return floats;
 }
 
