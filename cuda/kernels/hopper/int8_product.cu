@@ -21,7 +21,8 @@ struct Job {
     int early_columns;
 };
 
-template <class T, int TILE_M, int TILE_N, int STAGES>
+// ROTATED has kernels of its own: one with both endings was some microseconds slower.
+template <class T, bool ROTATED, int TILE_M, int TILE_N, int STAGES>
 struct Block {
     using Loop = MainLoop<TILE_M, TILE_N, STAGES>;
     using Sums = float[TILE_N / 2];
@@ -95,7 +96,7 @@ struct Block {
         const qv_scaled_product &product = job.product;
         const int lane = threadIdx.x % WARP, group = warp / 4;
         TileWriter<T, TILE_N> writer(shared.slots[warp], job.y, product.output, int(product.m),
-                                     int(product.n), product.accumulates);
+                                     int(product.n), ROTATED && product.accumulates);
         wait_for_previous_kernel();
         const Work todo = work();
         const int stages = __shfl_sync(ALL_LANES, todo.integer_stages, 0);
@@ -113,20 +114,17 @@ struct Block {
             for (int i = 0; i < TILE_N / 2; i++)
                 sums[i] = float(exact[i]) * units[i / 2 % 2].code_worth;
 
-            loop.template multiply<T>(sums, group, steps / PANEL_STEPS);
-            if (steps % PANEL_STEPS)
-                loop.template multiply_partly<T>(sums, group, steps % PANEL_STEPS);
+            if constexpr (!ROTATED) {
+                loop.template multiply<T>(sums, group, steps / PANEL_STEPS);
+                if (steps % PANEL_STEPS)
+                    loop.template multiply_partly<T>(sums, group, steps % PANEL_STEPS);
+            }
 
             shared.columns.begin_reading(parity);
-            if (product.rotated) {
-                writer.write(top, tile.left, [&](int j, int h) {
-                    return shared.columns.template apply_unfused<T>(sums, j, h);
-                });
-            } else {
-                writer.write(top, tile.left, [&](int j, int h) {
-                    return shared.columns.template apply<T>(sums, j, h, units[h].size);
-                });
-            }
+            writer.write(top, tile.left, [&](int j, int h) {
+                return ROTATED ? shared.columns.template apply_unfused<T>(sums, j, h)
+                               : shared.columns.template apply<T>(sums, j, h, units[h].size);
+            });
             shared.columns.end_reading();
         });
         writer.drain();
@@ -171,6 +169,18 @@ cudaError_t map_operands(Job &job, const qv_hopper_plan &plan) {
                       product.accumulates ? product.dtype : QV_U8);
 }
 
+template <class T, bool ROTATED>
+cudaError_t launch_tiles(const qv_gpu *gpu, const Job &job, const qv_hopper_plan &plan) {
+    const auto is = [&](int m, int n) { return plan.tile_m == m && plan.tile_n == n; };
+    if (is(128, 256)) return launch_blocks<Block<T, ROTATED, 128, 256, 4>>(gpu, job);
+    if (is(128, 128)) return launch_blocks<Block<T, ROTATED, 128, 128, 6>>(gpu, job);
+    if (is(128, 64)) return launch_blocks<Block<T, ROTATED, 128, 64, 7>>(gpu, job);
+    if (is(64, 128)) return launch_blocks<Block<T, ROTATED, 64, 128, 7>>(gpu, job);
+    if (is(64, 64)) return launch_blocks<Block<T, ROTATED, 64, 64, 10>>(gpu, job);
+    if (is(64, 32)) return launch_blocks<Block<T, ROTATED, 64, 32, 14>>(gpu, job);
+    return cudaErrorInvalidConfiguration;
+}
+
 } // namespace
 
 QV_LAUNCHER qv_launch_hopper_product(const qv_gpu *gpu, const qv_scaled_product *product,
@@ -179,14 +189,8 @@ QV_LAUNCHER qv_launch_hopper_product(const qv_gpu *gpu, const qv_scaled_product 
         {}, {}, {}, {}, {}, *product, Schedule(*plan, product->m, product->n), plan->early_columns};
     QV_RETURN_ON_ERROR(map_operands(job, *plan));
     return with_16_bit_type(product->dtype, [&](auto type) {
-        using T = decltype(type);
-        const auto is = [&](int m, int n) { return plan->tile_m == m && plan->tile_n == n; };
-        if (is(128, 256)) return launch_blocks<Block<T, 128, 256, 4>>(gpu, job);
-        if (is(128, 128)) return launch_blocks<Block<T, 128, 128, 6>>(gpu, job);
-        if (is(128, 64)) return launch_blocks<Block<T, 128, 64, 7>>(gpu, job);
-        if (is(64, 128)) return launch_blocks<Block<T, 64, 128, 7>>(gpu, job);
-        if (is(64, 64)) return launch_blocks<Block<T, 64, 64, 10>>(gpu, job);
-        if (is(64, 32)) return launch_blocks<Block<T, 64, 32, 14>>(gpu, job);
-        return cudaErrorInvalidConfiguration;
+        return with_flag(product->rotated, [&](auto rotated) {
+            return launch_tiles<decltype(type), rotated.value>(gpu, job, *plan);
+        });
     });
 }
