@@ -1,7 +1,9 @@
 /* Device selection, memory and transfers. */
 #include <cudaTypedefs.h>
 #include <pthread.h>
+#include <stdatomic.h>
 
+#include "runtime/driver.h"
 #include "runtime/graphs.h"
 
 /* Freed memory that a pool keeps for later calls rather than hand back to the driver. */
@@ -25,15 +27,9 @@ static struct {
     PFN_cuCtxSetCurrent_v4000 set;
 } thread_context;
 
-static void *driver_function(const char *name) {
-    void *function = NULL;
-    (void)cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault, NULL);
-    return function;
-}
-
 static void find_context_functions(void) {
-    thread_context.get = (PFN_cuCtxGetCurrent_v4000)driver_function("cuCtxGetCurrent");
-    thread_context.set = (PFN_cuCtxSetCurrent_v4000)driver_function("cuCtxSetCurrent");
+    thread_context.get = (PFN_cuCtxGetCurrent_v4000)qv_driver_function("cuCtxGetCurrent");
+    thread_context.set = (PFN_cuCtxSetCurrent_v4000)qv_driver_function("cuCtxSetCurrent");
 }
 
 static bool thread_has_context(void) {
@@ -72,9 +68,17 @@ static void leave(qv_call *call, int previous) {
 
 /* Some virtual GPUs have none. Their memory comes and goes with a wait for the device. */
 static bool has_memory_pools(int device) {
-    int supported = 0;
-    (void)cudaDeviceGetAttribute(&supported, cudaDevAttrMemoryPoolsSupported, device);
-    return supported;
+    enum { UNKNOWN, ABSENT, PRESENT };
+    static atomic_int answers[QV_MAX_GPUS];
+    int answer = atomic_load_explicit(&answers[device], memory_order_relaxed);
+    if (answer == UNKNOWN) {
+        int supported = 0;
+        if (cudaDeviceGetAttribute(&supported, cudaDevAttrMemoryPoolsSupported, device))
+            return false;
+        answer = supported ? PRESENT : ABSENT;
+        atomic_store_explicit(&answers[device], answer, memory_order_relaxed);
+    }
+    return answer == PRESENT;
 }
 
 /* A pool of our own, so that its threshold isn't forced on the host program. */

@@ -1,5 +1,4 @@
-// Describes a matrix to the tensor copy engine. The driver is reached through the runtime, so the
-// library doesn't link to it.
+// Describes a matrix to the tensor copy engine.
 #pragma once
 
 #include <cuda.h>
@@ -8,6 +7,7 @@
 #include <atomic>
 
 #include "kernels/common/launch.cuh"
+#include "runtime/driver.h"
 
 // A matrix that is moved in swizzled boxes of 128 bytes by `box_rows`. Reads outside it give zeros.
 // Its coordinates count bytes, unless it is given a 16-bit `dtype`, which additions need.
@@ -16,8 +16,7 @@ inline cudaError_t map_matrix(CUtensorMap *map, const void *data, int64_t rows, 
     static std::atomic<void *> encoder;
     void *function = encoder.load(std::memory_order_relaxed);
     if (!function) {
-        QV_RETURN_ON_ERROR(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function,
-                                                            12000, cudaEnableDefault, nullptr));
+        function = qv_driver_function("cuTensorMapEncodeTiled");
         if (!function) return cudaErrorNotSupported;
         encoder.store(function, std::memory_order_relaxed);
     }

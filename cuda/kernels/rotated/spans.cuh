@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/rotation.h"
+#include "kernels/common/epilogue.cuh"
 #include "kernels/common/int8_codes.cuh"
 #include "kernels/common/reduce.cuh"
 #include "kernels/rotated.h"
@@ -31,7 +32,7 @@ DEVICE Piece load_piece(const void *array, qv_dtype dtype, int64_t index, int64_
 // What the codes from `index` on stand for, still turned if they are.
 DEVICE Piece decode_piece(const int8_t *codes, int64_t count, bool whole, float scale) {
     const Pack<int8_t, PIECE> loaded = load_pack<int8_t, PIECE>(codes, count, whole);
-    const float step = __fdiv_rn(scale, 127.0f);
+    const float step = code_step(scale);
     Piece piece;
 #pragma unroll
     for (int i = 0; i < PIECE; i++) piece.values[i] = __fmul_rn(float(loaded.values[i]), step);
