@@ -26,7 +26,11 @@ __device__ __forceinline__ uint32_t widen_pair<bf16>(uint32_t codes, uint32_t pa
         : "=r"(result)
         : "r"(result & 0xff80ff80u), "r"(0xbf80bf80u), "r"(result & 0xff7fff7fu));
 #else
-    __trap(); // Turing has no bf16 arithmetic, and is never sent here
+    // Turing has no bf16 arithmetic. A code has few enough bits to be cut out of its f32.
+    const uint32_t kept = result & 0xff7fff7fu, taken = result & 0xff80ff80u;
+    const float low = __uint_as_float(kept << 16) - __uint_as_float(taken << 16);
+    const float high = __uint_as_float(kept & 0xffff0000u) - __uint_as_float(taken & 0xffff0000u);
+    result = __byte_perm(__float_as_uint(low), __float_as_uint(high), 0x7632);
 #endif
     return result;
 }

@@ -3,6 +3,7 @@
 
 #include "kernels/common/dtype.cuh"
 #include "kernels/common/launch.cuh"
+#include "kernels/mma/narrow.cuh"
 
 #if __CUDA_ARCH__ >= 800
 constexpr bool COMPILING_FOR_TURING = false;
@@ -18,7 +19,8 @@ constexpr int STEP_BYTES = 32;
         : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])                               \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
-// sums [16, 8] += a [16, one step] b [8, one step]^T. Turing takes it in parts, and has no bf16.
+// sums [16, 8] += a [16, one step] b [8, one step]^T. Turing takes it in parts. It has no bf16,
+// so there each row's step is narrowed to f16, which about halves the speed.
 template <class T, bool TURING = COMPILING_FOR_TURING>
 DEVICE void mma(SumOf<T> (&sums)[4], const uint32_t *a, const uint32_t *b) {
     if constexpr (TURING && sizeof(T) == 1) {
@@ -27,6 +29,17 @@ DEVICE void mma(SumOf<T> (&sums)[4], const uint32_t *a, const uint32_t *b) {
             asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
                 : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
                 : "r"(a[i]), "r"(b[i / 2]));
+        }
+    } else if constexpr (TURING && std::is_same_v<T, bf16>) {
+        const NarrowedRow upper(a[0], a[2]), lower(a[1], a[3]), right(b[0], b[1]);
+        const uint32_t narrow_a[4] = {upper.first, lower.first, upper.second, lower.second};
+        const uint32_t narrow_b[2] = {right.first, right.second};
+        float part[4] = {};
+        mma<f16, true>(part, narrow_a, narrow_b);
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const float column_unit = right.unit_of_row(threadIdx.x % 4 * 2 + i % 2);
+            sums[i] = fmaf(part[i], (i < 2 ? upper : lower).unit * column_unit, sums[i]);
         }
     } else if constexpr (TURING) {
 #pragma unroll

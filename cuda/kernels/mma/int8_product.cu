@@ -1,160 +1,14 @@
-// The int8 product on mma.sync, in one kernel. A tile's int32 sums are scaled by row in their
-// registers, 16-bit instructions add the gathered outlier columns to them, and the row's unit, the
-// weight scale, bias and activation come just before the only store.
-#include "backend/rotation.h"
-#include "kernels/common/map_packs.cuh"
-#include "kernels/common/row_unit.cuh"
+// The int8 product on mma.sync, in one kernel.
 #include "kernels/mma/launchers.h"
-#include "kernels/mma/main_loop.cuh"
+#include "kernels/mma/product_tile.cuh"
 
 namespace {
-
-static_assert(QV_PANEL_COLUMNS * 2 == PANEL_BYTES && QV_PANEL_STEP * 2 == STEP_BYTES);
-
-template <class T, class Shape>
-struct Block {
-    // A rotated product has no floats to add, and keeps the bits of its exact integers here.
-    using Sums = typename Shape::template Sums<float>;
-    static constexpr int PRODUCTS = Shape::DOWN * Shape::ACROSS;
-
-    struct Shared {
-        alignas(128) uint8_t ring[Shape::RING_BYTES];
-        alignas(16) float2 columns[Shape::N]; // factor and bias
-        RowUnit rows[Shape::M];
-    };
-
-    const qv_scaled_product &product;
-    Shared &shared;
-    TileBounds tile;
-
-    // This block's share of `bytes` of depth, which blockIdx.y counts.
-    static DEVICE Term share(Operand a, Operand b, int bytes) {
-        const int panels = (bytes + PANEL_BYTES - 1) / PANEL_BYTES;
-        const auto edge = [&](int part) { return int(panels * part / gridDim.y) * PANEL_BYTES; };
-        return {a, b, edge(blockIdx.y), min(edge(blockIdx.y + 1), bytes)};
-    }
-
-    DEVICE void fetch_factors() const {
-        for (int i = threadIdx.x; i < Shape::N; i += Shape::THREADS) {
-            const int column = tile.left + min(i, tile.columns - 1);
-            shared.columns[i] = {code_step(product.b.scales[column]),
-                                 bias_of(product.output, column)};
-        }
-        for (int i = threadIdx.x; i < Shape::M; i += Shape::THREADS) {
-            const int row = tile.top + min(i, tile.rows - 1);
-            shared.rows[i] = RowUnit(product.outliers, product.a.scales[row]);
-        }
-    }
-
-    DEVICE const RowUnit &unit(int down, int half) const {
-        return shared.rows[Shape::warp_top() + 16 * down + 8 * half + threadIdx.x % WARP / 4];
-    }
-
-    DEVICE void multiply(Sums &sums, ProductDepths depths) const {
-        const qv_outliers &outliers = product.outliers;
-        const Term codes = share({product.a.codes, int(product.a.pitch)},
-                                 {product.b.codes, int(product.b.pitch)}, depths.codes);
-        const Term floats = share({outliers.gathered_x, PANEL_BYTES, product.m * PANEL_BYTES},
-                                  {outliers.gathered_weight, PANEL_BYTES, product.n * PANEL_BYTES},
-                                  depths.floats * int(sizeof(T)));
-        MmaLoop<Shape> loop(shared.ring, tile, codes, floats);
-        typename Shape::template Sums<int32_t> exact = {};
-        loop.template multiply<int8_t>(exact, codes);
-#pragma unroll
-        for (int i = 0; i < 4 * PRODUCTS; i++) {
-            const int down = i / 4 / Shape::ACROSS, across = i / 4 % Shape::ACROSS;
-            const int32_t sum = exact[down][across][i % 4];
-            sums[down][across][i % 4] = product.rotated
-                                            ? __int_as_float(sum)
-                                            : float(sum) * unit(down, i % 4 / 2).code_worth;
-        }
-        loop.template multiply<T>(sums, floats);
-        loop.end();
-    }
-
-    DEVICE void add(float &sum, float more) const {
-        sum = product.rotated ? __int_as_float(__float_as_int(sum) + __float_as_int(more))
-                              : sum + more;
-    }
-
-    DEVICE float preactivation(float sum, const RowUnit &row, float step, float bias) const {
-        if (!product.rotated) return fmaf(sum * row.size, step, bias);
-        return qv_rotated_output(float(__float_as_int(sum)), row.code_worth, step) + bias;
-    }
-
-    // Leaves this block's sums in scratch. The last of a tile's blocks to do so adds up all of
-    // them, in a fixed order, and gets true.
-    DEVICE bool join_shares(Sums &sums, float *partial_sums) const {
-        constexpr int SHARE = PRODUCTS * Shape::THREADS;
-        float4 *shares =
-            reinterpret_cast<float4 *>(partial_sums) + blockIdx.x * gridDim.y * SHARE + threadIdx.x;
-#pragma unroll
-        for (int i = 0; i < PRODUCTS; i++) {
-            float (&four)[4] = sums[i / Shape::ACROSS][i % Shape::ACROSS];
-            __stcg(shares + blockIdx.y * SHARE + i * Shape::THREADS,
-                   {four[0], four[1], four[2], four[3]});
-            four[0] = four[1] = four[2] = four[3] = 0.0f;
-        }
-        __threadfence();
-        __syncthreads();
-        const bool last = threadIdx.x == 0 &&
-                          atomicInc(product.arrivals + blockIdx.x, gridDim.y - 1) == gridDim.y - 1;
-        if (!__syncthreads_or(last)) return false;
-        __threadfence();
-#pragma unroll(PRODUCTS > 8 ? 1 : 4)
-        for (int part = 0; part < gridDim.y; part++) {
-#pragma unroll
-            for (int i = 0; i < PRODUCTS; i++) {
-                const float4 more = __ldcg(shares + part * SHARE + i * Shape::THREADS);
-                float (&four)[4] = sums[i / Shape::ACROSS][i % Shape::ACROSS];
-                add(four[0], more.x), add(four[1], more.y), add(four[2], more.z),
-                    add(four[3], more.w);
-            }
-        }
-        return true;
-    }
-
-    // Each warp turns its results into whole rows in shared memory, and stores those.
-    DEVICE void write(const Sums &sums) const {
-        constexpr int PITCH = Shape::WARP_N + PACK, PACKS = Shape::WARP_N / PACK;
-        constexpr int ROWS = 32, SLAB_DOWN = ROWS / 16;
-        static_assert(Shape::THREADS / WARP * ROWS * PITCH * sizeof(T) <= Shape::RING_BYTES);
-        const qv_layer_output &output = product.output;
-        const int lane = threadIdx.x % WARP, left = Shape::warp_left();
-        const bool whole = packs_are_whole(product.n, output.y, output.z);
-        T *slab = reinterpret_cast<T *>(shared.ring) + threadIdx.x / WARP * ROWS * PITCH;
-#pragma unroll
-        for (int first = 0; first < Shape::DOWN; first += SLAB_DOWN) {
-            __syncwarp();
-#pragma unroll
-            for (int i = 0; i < 2 * SLAB_DOWN * Shape::ACROSS; i++) {
-                const int across = i / (2 * SLAB_DOWN), eighth = i % (2 * SLAB_DOWN);
-                const int down = first + eighth / 2, column = 8 * across + lane % 4 * 2;
-                const float4 two =
-                    *reinterpret_cast<const float4 *>(shared.columns + left + column);
-                const float *pair = sums[down][across] + eighth % 2 * 2;
-                const RowUnit row = unit(down, eighth % 2);
-                *reinterpret_cast<uint32_t *>(slab + (8 * eighth + lane / 4) * PITCH + column) =
-                    pack_pair<T>(preactivation(pair[0], row, two.x, two.y),
-                                 preactivation(pair[1], row, two.z, two.w));
-            }
-            __syncwarp();
-            const int top = Shape::warp_top() + 16 * first, column = left + lane % PACKS * PACK;
-#pragma unroll 1
-            for (int row = lane / PACKS; row < min(ROWS, tile.rows - top); row += WARP / PACKS) {
-                store_outputs(output, (tile.top + top + row) * product.n + tile.left + column,
-                              load_pack<T, PACK>(slab + row * PITCH + lane % PACKS * PACK),
-                              tile.columns - column, whole, product.accumulates);
-            }
-        }
-    }
-};
 
 template <class T, class Shape>
 __global__ void __launch_bounds__(Shape::THREADS, 1)
     int8_product(const __grid_constant__ qv_scaled_product product, float *partial_sums) {
     if constexpr (Shape::COMPILES) {
-        using Tile = Block<T, Shape>;
+        using Tile = ProductTile<T, Shape>;
         extern __shared__ __align__(128) uint8_t shared[];
         const Tile block{product, *reinterpret_cast<typename Tile::Shared *>(shared),
                          Shape::tile(blockIdx.x, int(product.m), int(product.n))};
@@ -170,7 +24,7 @@ __global__ void __launch_bounds__(Shape::THREADS, 1)
 template <class T, class Shape, class... Others>
 cudaError_t launch_shape(const qv_gpu *gpu, const qv_scaled_product &product,
                          const qv_mma_plan &plan) {
-    constexpr size_t BYTES = sizeof(typename Block<T, Shape>::Shared);
+    constexpr size_t BYTES = sizeof(typename ProductTile<T, Shape>::Shared);
     static_assert(BYTES <= (Shape::TURING ? 64 : 99) * 1024, "the least that such a GPU has");
     if (plan.tile_m == Shape::M && plan.tile_n == Shape::N) {
         return launch(gpu, {dim3(plan.tiles, plan.shares), Shape::THREADS, BYTES},
