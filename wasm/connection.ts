@@ -84,8 +84,17 @@ export function connect<Message, Reply>(
       : "it didn't load: a Content-Security-Policy must allow worker-src blob:, or give options.worker";
     stopped(event.message || unloaded);
   };
-  return Object.assign(worker as Connection<Message>, {
-    ref: () => awaited.add(worker),
-    unref: () => awaited.delete(worker),
-  });
+  const own = worker as Connection<Message>; // Bun's web workers have `ref` and `unref` too
+  return {
+    postMessage: own.postMessage.bind(own),
+    terminate: own.terminate.bind(own),
+    ref() {
+      awaited.add(worker);
+      own.ref?.();
+    },
+    unref() {
+      awaited.delete(worker);
+      own.unref?.();
+    },
+  };
 }
