@@ -1,5 +1,6 @@
 """Fixtures that run a test on each device, and the marker of slow tests."""
 
+import contextlib
 import os
 
 import pytest
@@ -22,15 +23,16 @@ def cuda():
     return "cuda"
 
 
-@pytest.fixture
-def no_gpu(monkeypatch):
-    """Beside a GPU, `install()` leaves 4-bit configs to bitsandbytes."""
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
-
-
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     return request.getfixturevalue("cuda") if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture
+def default_device(device):
+    """Makes `device` the one that torch's new tensors are on."""
+    with torch.device(device) if device != "cpu" else contextlib.nullcontext():
+        yield device
 
 
 @pytest.fixture(params=[torch.float32, torch.float16, torch.bfloat16], ids=["f32", "f16", "bf16"])

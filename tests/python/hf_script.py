@@ -40,7 +40,6 @@ def main(source, out, **bits):
             learning_rate=0.02,
             max_steps=6,
             save_steps=3,
-            use_cpu=config.load_in_4bit,
         )
         samples = [{"input_ids": row, "labels": row} for row in TOKENS]
         model = peft.get_peft_model(model, lora)

@@ -48,7 +48,7 @@ class Context:
         self._handle = _native.context_create(
             parse_device(device), stream, threads, cpu_tier, cuda_arch
         )
-        self.stream, self._is_auto = stream, str(device) == "auto"
+        self.stream = stream
         self.device = self.info()["device"]
         prepare_cublaslt(self.device)
 

@@ -3,10 +3,7 @@ import { close, ok, same, test, throws } from "../support/check.js";
 import { ArgumentError, Int8Linear, Int8MLP, ShapeError } from "../support/quaver.js";
 import { randomTensor } from "../support/reference.js";
 
-/** A GPU has no 4-bit kernels. */
-const testOnCpu = (name, body) => test(name, (qv) => qv.info().device !== "cpu" || body(qv));
-
-testOnCpu("4-bit codes are bitsandbytes', with a byte's high half first", (qv) => {
+test("4-bit codes are bitsandbytes', with a byte's high half first", (qv) => {
   const matrix = qv.tensor(Float32Array.of(2, -2, 0, 1, -0.6), [1, 5]);
   for (const [format, wanted] of [
     ["nf4", [0xf0, 0x7c, 0x47]],
@@ -17,7 +14,7 @@ testOnCpu("4-bit codes are bitsandbytes', with a byte's high half first", (qv) =
   }
 });
 
-testOnCpu("each 4-bit kernel is close to the float layer over the decoded weight", (qv) => {
+test("each 4-bit kernel is close to the float layer over the decoded weight", (qv) => {
   for (const options of [{ format: "nf4" }, { format: "fp4", blockSize: 128, nested: true }]) {
     const layer = Int8Linear.fromFloat(randomTensor(qv, [130, 160], 1), null, options);
     const exact = new Int8Linear(layer.weight, null, { mode: "weight_only" });
@@ -34,7 +31,7 @@ testOnCpu("each 4-bit kernel is close to the float layer over the decoded weight
   }
 });
 
-testOnCpu("an MLP of 4-bit layers gives what its layers do", (qv) => {
+test("an MLP of 4-bit layers gives what its layers do", (qv) => {
   const fc1 = Int8Linear.fromFloat(randomTensor(qv, [70, 128], 1), null, {
     format: "nf4",
     activation: "silu",
@@ -47,7 +44,7 @@ testOnCpu("an MLP of 4-bit layers gives what its layers do", (qv) => {
   same(new Int8MLP(fc1, fc2).forward(x), fc2.forward(fc1.forward(x)));
 });
 
-testOnCpu("a nested weight is exported, borrowed, encoded again and saved", (qv) => {
+test("a nested weight is exported, borrowed, encoded again and saved", (qv) => {
   const options = { format: "nf4", blockSize: 32 };
   const weight = qv.int8WeightQuantize(randomTensor(qv, [7, 45], 1), { ...options, nested: true });
   same([weight.blockSize, weight.nested, weight.byteLength], [32, true, 158 + 10 + 4 + 4]);
@@ -71,7 +68,7 @@ testOnCpu("a nested weight is exported, borrowed, encoded again and saved", (qv)
   same(loaded.dequantize(), values);
 });
 
-testOnCpu("misusing a 4-bit format names the cause", (qv) => {
+test("misusing a 4-bit format names the cause", (qv) => {
   const matrix = randomTensor(qv, [4, 64], 1);
   const format = "nf4";
   throws(

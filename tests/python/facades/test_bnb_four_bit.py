@@ -14,7 +14,11 @@ from quaver.compat.bitsandbytes.nn.parametrize import replace_parameter_4bit
 from reference import TOLERANCE, all_equal, error
 
 F = bnb.functional
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
+pytestmark = [
+    pytest.mark.usefixtures("default_device"),
+    pytest.mark.filterwarnings("ignore::DeprecationWarning"),
+]
+here = torch.get_default_device
 
 
 @pytest.fixture
@@ -25,7 +29,7 @@ def peer():
 def layer_of(library, linear, **options):
     layer = library.nn.Linear4bit(linear.in_features, linear.out_features, **options)
     layer.load_state_dict(linear.state_dict())
-    return layer.to("cpu")
+    return layer.to(here())
 
 
 @pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
@@ -39,7 +43,7 @@ def test_codes_and_state_go_both_ways(peer, dtype, quant_type, nested, shape, bl
     assert (pairs[0][0] != pairs[1][0]).float().mean() < 0.005  # but for ties
     for codes, state in pairs:
         ours, theirs = (
-            each.dequantize_4bit(codes, each.QuantState.from_dict(state.as_dict(True), "cpu"))
+            each.dequantize_4bit(codes, each.QuantState.from_dict(state.as_dict(True), here()))
             for each in (F, peer.functional)
         )
         assert ours.dtype == dtype and error(ours, theirs.view(shape)) < TOLERANCE[dtype]
@@ -54,9 +58,9 @@ def test_the_functions_other_forms(peer):
     assert F.dequantize_nf4(codes, absmax=state.absmax, out=out) is out and torch.equal(
         out, expected
     )
-    assert state[1] == values.shape and F.QuantState.from_dict(state.as_dict(), "cpu") == state
+    assert state[1] == values.shape and F.QuantState.from_dict(state.as_dict(), here()) == state
     for name in "nf4", "fp4":
-        assert torch.equal(F.get_4bit_type(name), peer.functional.get_4bit_type(name, "cpu"))
+        assert torch.equal(F.get_4bit_type(name), peer.functional.get_4bit_type(name, here()))
     assert error(F.create_normal_map().unique(), F.get_4bit_type("nf4")) < 1e-6
     for wrong in {"quant_type": "int4"}, {"blocksize": 48}, {"blocksize": 0}:
         with pytest.raises(ValueError, match=r"quant_type|block_?size"):
@@ -64,7 +68,7 @@ def test_the_functions_other_forms(peer):
     damaged = state.as_dict(packed=True)
     del damaged["absmax"]
     with pytest.raises(errors.CheckpointError, match="absmax"):
-        F.QuantState.from_dict(damaged, "cpu")
+        F.QuantState.from_dict(damaged, here())
 
 
 @pytest.mark.parametrize("way", ["codes", "transposed codes", "a [K, N] weight"])
@@ -94,14 +98,14 @@ def test_a_layers_checkpoint_goes_both_ways(peer, storage, nested):
     assert ours.weight.dtype == storage and ours.weight.shape == theirs.weight.shape
     assert ours.state_dict().keys() == theirs.state_dict().keys()
 
-    for home in "cpu", "meta":  # neither is quantized yet
+    for home in here(), "meta":  # neither is quantized yet
         loaded = bnb.nn.Linear4bit(96, 40, **options, device=home)
         loaded.load_state_dict(theirs.state_dict())
         assert error(loaded(x), theirs(x)) < 1e-5 and type(loaded.weight) is bnb.nn.Params4bit
     for library, source, target in (peer, ours, theirs), (bnb, theirs, loaded):
         saved = {key: each for key, each in source.state_dict().items() if key != "bias"}
         target.weight = library.nn.Params4bit.from_prequantized(
-            saved.pop("weight"), saved, device="cpu"
+            saved.pop("weight"), saved, device=here()
         )
         assert error(target(x), source(x)) < 1e-5
 
@@ -117,15 +121,22 @@ def test_a_layers_life():
     assert layer.weight is weight and layer.quant_state is weight.quant_state
     assert error(layer.dequantize(), floats) < 0.1 and weight.absmax is weight.quant_state.absmax
     copies = copy.deepcopy(layer), pickle.loads(pickle.dumps(layer))
-    for each in *copies, layer.half().to("cpu", torch.float32):
+    for each in *copies, layer.half().to(here(), torch.float32):
         assert torch.equal(each(x), y) and each.weight.quant_state == weight.quant_state
     assert layer(x.bfloat16()).dtype == torch.bfloat16 and layer.compute_dtype == torch.float32
     saved = copy.deepcopy(layer.state_dict())
-    layer.to("meta").to_empty(device="cpu").load_state_dict(saved)
+    layer.to("meta").to_empty(device=here()).load_state_dict(saved)
     assert torch.equal(layer(x), y)
-    for fresh in layer, bnb.nn.LinearFP4(8, 8):
-        with pytest.raises(errors.DeviceError, match="no CUDA kernels"):
-            fresh.weight.cuda()
+
+
+def test_a_move_quantizes_and_takes_the_state_along(default_device):
+    layer, x = bnb.nn.LinearNF4(96, 40, device="cpu"), torch.randn(5, 96)
+    y = layer.to(default_device)(x)
+    assert layer.weight.bnb_quantized and layer.quant_state.absmax.device == x.device
+    weight = layer.weight.cpu()
+    assert weight.quant_state.state2.absmax.is_cpu and layer.weight.absmax.device == x.device
+    assert error(layer.cpu()(x.cpu()), y.cpu()) < 1e-5
+    assert torch.equal(layer.to(default_device)(x), y)
 
 
 def test_a_layer_compiles_and_takes_an_adapter():
@@ -146,7 +157,7 @@ def test_an_embedding_follows_bitsandbytes_and_saves(peer, width):
     ours, theirs = (each.nn.EmbeddingNF4(30, width) for each in (bnb, peer))
     for each in ours, theirs:
         each.load_state_dict(source.state_dict())
-    assert error(ours(ids), theirs.to("cpu")(ids)) < 1e-6
+    assert error(ours(ids), theirs.to(here())(ids)) < 1e-6
     (loaded := bnb.nn.EmbeddingNF4(30, width)).load_state_dict(ours.state_dict())
     assert torch.equal(loaded(ids), ours(ids))
 

@@ -225,12 +225,10 @@ def test_bitsandbytes_is_stopped_from_drawing_new_experts(tmp_path):
     assert "quaver.hf.install" in config["bnb_4bit_compute_dtype"]
 
 
-def test_four_bit_experts_stay_with_quaver_beside_a_gpu(folders, tmp_path, monkeypatch):
-    pytest.importorskip("bitsandbytes")
+def test_four_bit_experts_load_however_they_were_saved(folders, tmp_path):
     qt.quantize_(build(), format="nf4").save_pretrained(tmp_path / "stacked")
     quaver.Model.load(folders["mixtral"], "nf4", "cpu").save(tmp_path / "by expert")
     expected = logits(load(tmp_path / "stacked"))
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
     for name in "stacked", "by expert":
         for config in None, transformers.BitsAndBytesConfig(load_in_4bit=True):
             assert torch.equal(logits(load(tmp_path / name, config)), expected)

@@ -16,9 +16,10 @@ from quaver import errors
 from quaver.cli import main
 from quaver.hf import QuaverConfig
 from reference import all_equal, error
+from small_mlp import stored
 
 pytestmark = [
-    pytest.mark.usefixtures("installed", "no_gpu"),
+    pytest.mark.usefixtures("installed"),
     pytest.mark.filterwarnings("ignore:.*(fan_in_fan_out|only .* parameters)"),
 ]
 NF4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -49,21 +50,24 @@ def on_bitsandbytes(loading):
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 @pytest.mark.parametrize("options", [{}, NF4, {**NF4, "bnb_4bit_quant_storage": "bfloat16"}])
-def test_checkpoints_go_both_ways(model_folders, tmp_path, kind, options):
+def test_checkpoints_go_both_ways(model_folders, tmp_path, kind, options, device):
     folder = model_folders[kind]
     ours, theirs = (
-        load_4bit(folder, **options),
-        on_bitsandbytes(lambda: load_4bit(folder, **options)),
+        load_4bit(folder, device, **options),
+        on_bitsandbytes(lambda: load_4bit(folder, device, **options)),
     )
     assert ours.is_loaded_in_4bit and ours.num_parameters() == theirs.num_parameters()
     assert ours.get_memory_footprint() == pytest.approx(theirs.get_memory_footprint(), rel=0.1)
     assert error(logits(ours), logits(theirs)) < 0.02
 
     exact(ours).save_pretrained(tmp_path / "ours", max_shard_size="9kB")
-    assert torch.equal(logits(load(tmp_path / "ours")), logits(ours))
-    assert error(logits(on_bitsandbytes(lambda: load(tmp_path / "ours"))), logits(ours)) < 1e-5
+    assert torch.equal(logits(load(tmp_path / "ours", None, device)), logits(ours))
+    assert (
+        error(logits(on_bitsandbytes(lambda: load(tmp_path / "ours", None, device))), logits(ours))
+        < 1e-5
+    )
     theirs.save_pretrained(tmp_path / "theirs", max_shard_size="9kB")
-    loaded, info = load(tmp_path / "theirs", output_loading_info=True)
+    loaded, info = load(tmp_path / "theirs", None, device, output_loading_info=True)
     assert error(logits(exact(loaded)), logits(theirs)) < 1e-5 and not any(info.values())
     assert error(logits(loaded.dequantize()), logits(theirs)) < 1e-5
 
@@ -116,17 +120,16 @@ def test_a_damaged_checkpoint_names_the_tensor(model_folders, tmp_path, key, dam
         load(tmp_path)
 
 
-def test_a_gpu_stays_bitsandbytes_or_is_refused(model_folders, monkeypatch):
-    with pytest.raises(errors.DeviceError, match="no CUDA kernels"):
-        load_4bit(model_folders["llama"], {"": 0})
-    pytest.importorskip("bitsandbytes")
-    monkeypatch.setattr(torch.accelerator, "is_available", lambda: True)
-    config = transformers.BitsAndBytesConfig(load_in_4bit=True)
-    quantizer = transformers.quantizers.AutoHfQuantizer.from_config(config)
-    assert type(quantizer).__name__ == "Bnb4BitHfQuantizer"
+def test_a_model_goes_to_the_gpu_by_default(model_folders, cuda):
+    on_cpu, model = (
+        exact(load_4bit(model_folders["llama"], each, **NF4)) for each in ("cpu", None)
+    )
+    assert model.device.type == cuda and qt.quantization_report(model).int8
+    assert all_equal((each.cpu() for each in stored(model)), stored(on_cpu))
+    assert error(logits(model), logits(on_cpu)) < 1e-5
 
 
-def test_an_adapter_acts_as_on_bitsandbytes_and_unmerges(model_folders, tmp_path):
+def test_an_adapter_acts_as_on_bitsandbytes_and_unmerges(model_folders, tmp_path, device):
     load_4bit(model_folders["llama"], **NF4).save_pretrained(tmp_path)
 
     def adapted(model):
@@ -134,13 +137,16 @@ def test_an_adapter_acts_as_on_bitsandbytes_and_unmerges(model_folders, tmp_path
         config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
         return peft.get_peft_model(peft.prepare_model_for_kbit_training(model), config)
 
-    ours, theirs = adapted(exact(load(tmp_path))), adapted(on_bitsandbytes(lambda: load(tmp_path)))
+    ours, theirs = (
+        adapted(exact(load(tmp_path, None, device))),
+        adapted(on_bitsandbytes(lambda: load(tmp_path, None, device))),
+    )
     theirs.load_state_dict(
         {key: each for key, each in ours.state_dict().items() if "lora_" in key}, strict=False
     )
-    grads = []
+    grads, tokens = [], TOKENS.to(device)
     for model in ours, theirs:
-        model.train()(input_ids=TOKENS, labels=TOKENS).loss.backward()
+        model.train()(input_ids=tokens, labels=tokens).loss.backward()
         grads.append(torch.cat([p.grad.flatten() for p in model.parameters() if p.requires_grad]))
     assert error(*grads) < 1e-4
     assert ours.get_nb_trainable_parameters() == theirs.get_nb_trainable_parameters()

@@ -86,7 +86,7 @@ def test_a_block_may_mix_formats():
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_qlora_script_fuses(installed, no_gpu, tmp_path):
+def test_a_qlora_script_fuses(installed, tmp_path):
     base().save_pretrained(tmp_path)
     config = transformers.BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True

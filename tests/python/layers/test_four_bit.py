@@ -1,4 +1,4 @@
-"""NF4 and FP4 in PyTorch's layers, which have only CPU kernels."""
+"""NF4 and FP4 in PyTorch's layers."""
 
 import copy
 import io
@@ -10,7 +10,6 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
-from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.optim import swa_utils
 
 import quaver
@@ -24,7 +23,11 @@ CODINGS = {
     "nested fp4": {"format": "fp4", "nested": True, "block_size": 32},
 }
 STATE = "weight.quant_state.bitsandbytes__nf4"
-X = torch.linspace(-1, 1, 5 * 87).view(5, 87)
+pytestmark = pytest.mark.usefixtures("default_device")
+
+
+def inputs():
+    return torch.linspace(-1, 1, 5 * 87).view(5, 87)
 
 
 @pytest.fixture(params=CODINGS)
@@ -45,7 +48,7 @@ def mlp(format="nf4", **options):
 def test_both_passes_follow_the_decoded_weight(coding, dtype, trainable):
     linear = nn.Linear(87, 50, dtype=dtype)
     options = {"mode": "weight_only", "activation": "swiglu", "trainable": trainable}
-    layer, x = qt.Int8Linear.from_float(linear, **coding, **options), X.to(dtype, copy=True)
+    layer, x = qt.Int8Linear.from_float(linear, **coding, **options), inputs().to(dtype)
     assert 0.05 < error(layer.dequantize(), linear.weight) < 0.13
     y = layer(x.requires_grad_())
     y.backward(grad_y := torch.randn_like(y))
@@ -70,7 +73,7 @@ def test_the_default_mode_is_near_and_keeps_no_floats(coding):
 @pytest.mark.parametrize("level", [0, 2])
 def test_an_mlp_stays_fused(coding, level):
     fused = qt.quantize_(qt.FusedMLP(87, 40, checkpoint_lvl=level), mode="weight_only", **coding)
-    x = X.clone().requires_grad_()
+    x = inputs().requires_grad_()
     y, expected = fused(x), fused.fc2(ACTIVATIONS["gelu_approx"](fused.fc1(x)))
     assert "Mlp" in type(y.grad_fn).__name__ and error(y, expected) < 1e-5
     leaves = x, fused.fc1.bias, fused.fc2.bias
@@ -94,24 +97,21 @@ def test_an_option_that_the_format_lacks_is_refused(options, cause):
     assert type(model[0]) is nn.Linear
 
 
-def test_a_gpu_is_refused_before_anything_moves():
-    model = mlp()
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        with pytest.raises(errors.DeviceError, match=r'layer "0" .* no CUDA kernels'):
-            model._apply(lambda each: torch.empty(each.shape, device="cuda"))
-        with pytest.raises(errors.DeviceError, match="no CUDA kernels"):
-            qt.QuantizedWeight(torch.empty(8, 8, device="cuda"), format="nf4")
-    assert model(X).isfinite().all()
+def test_a_layer_moves_with_its_codes(coding, default_device):
+    model = mlp(**coding)
+    before, y = stored(model), model(inputs())
+    assert error(model.cpu()(inputs().cpu()), y.cpu()) < 1e-5
+    assert all_equal(stored(model.to(default_device)), before)
 
 
 READS = {
-    "a product": lambda w: X @ w.T,
+    "a product": lambda w: inputs() @ w.T,
     "rows": lambda w: w[7:40:3, 2:] * 2,
     "a flat view": lambda w: w.view(-1)[100:900].sum(),
     "chunks": lambda w: w.detach().chunk(3)[1].abs(),
-    "a cast to it": lambda w: X.double().to(w.dtype).type_as(w) @ w.clone().T,
+    "a cast to it": lambda w: inputs().double().to(w.dtype).type_as(w) @ w.clone().T,
     "like it": lambda w: torch.zeros_like(w) + w.new_ones(87) * w,
-    "numpy": lambda w: torch.tensor(w.numpy()),
+    "numpy": lambda w: torch.tensor(w.cpu().numpy()),
     "a pickled view": lambda w: pickle.loads(pickle.dumps(w[3:9])) + copy.deepcopy(w[3:9]),
 }
 
@@ -129,11 +129,11 @@ def test_a_parent_may_cast_to_the_weights_dtype():
             return self[0](x.to(self[0].weight.dtype))
 
     model = qt.quantize_(Parent(nn.Linear(87, 8, dtype=torch.bfloat16)), format="nf4")
-    assert type(model[0]) is qt.Int8Linear and model(X).dtype == torch.bfloat16
+    assert type(model[0]) is qt.Int8Linear and model(inputs()).dtype == torch.bfloat16
     before = model[0].dequantize()
-    assert model.half()(X).dtype == torch.float16
+    assert model.half()(inputs()).dtype == torch.float16
     model[0].weight.data = model[0].weight.data.to(torch.float32)  # as PEFT prepares a model
-    assert model(X).dtype == torch.float32 and torch.equal(model[0].dequantize(), before)
+    assert model(inputs()).dtype == torch.float32 and torch.equal(model[0].dequantize(), before)
 
 
 def test_writes_are_kept_on_average(coding):
@@ -170,13 +170,14 @@ def test_its_codes_are_never_taken_for_weights():
         float_mlp().load_state_dict(model.state_dict(), strict=False)
 
 
-@pytest.mark.parametrize("home", ["cpu", "meta", "trainable", "shards", "other blocks"])
-def test_a_state_dict_loads(coding, home):
+@pytest.mark.parametrize("home", ["in place", "meta", "trainable", "shards", "other blocks"])
+def test_a_state_dict_loads(coding, home, default_device):
     source = mlp(**coding)
     other = {"block_size": 128, "nested": not coding.get("nested")}
     model = mlp(**coding | (other if home == "other blocks" else {}), trainable=home == "trainable")
-    model.to("meta" if home == "meta" else "cpu")
+    model.to("meta" if home == "meta" else default_device)
     saved = safetensors.torch.load(safetensors.torch.save(source.state_dict()))
+    saved = {key: each.to(default_device) for key, each in saved.items()}
     for part in [{key: each} for key, each in saved.items()] if home == "shards" else [saved]:
         assert not model.load_state_dict(part, strict=home != "shards").unexpected_keys
     assert torch.equal(model[0].weight.float(), source[0].dequantize())
@@ -231,34 +232,34 @@ def test_another_format_and_half_a_weight_dont_pass():
             model.load_state_dict(mlp(format).state_dict(), strict=False)
     model.load_state_dict({"0.weight": mlp().state_dict()["0.weight"]}, strict=False)
     with pytest.raises(errors.CheckpointError, match=r'"0" was loaded without its weight\.absmax'):
-        model(X)
+        model(inputs())
 
 
-def test_a_file_comes_back_and_serves_the_other_bindings(coding, tmp_path):
+def test_a_file_comes_back_and_serves_the_other_bindings(coding, tmp_path, default_device):
     path, source = tmp_path / "model", mlp(**coding)
     qt.save(path, source)
     qt.load(path, model := qt.quantize_(float_mlp(), format=coding["format"]))
-    assert torch.equal(model(X), source(X))
-    with quaver.Context("cpu"), quaver.File(path) as file:
+    assert torch.equal(model(inputs()), source(inputs()))
+    with quaver.Context(default_device), quaver.File(path) as file:
         layer = file.load_int8_layer("0")
-        y = quaver.int8_linear(X, layer.weight, layer.bias, **layer.options)
-    assert torch.equal(torch.from_dlpack(y), source[0](X))
+        y = quaver.int8_linear(inputs(), layer.weight, layer.bias, **layer.options)
+    assert torch.equal(torch.from_dlpack(y), source[0](inputs()))
 
 
 @pytest.mark.parametrize("kind", ["float", "4-bit"])
 @torch.no_grad()
-def test_accelerate_loads_and_offloads(coding, tmp_path, kind):
+def test_accelerate_loads_and_offloads(coding, tmp_path, kind, default_device):
     source, path = float_mlp(), str(tmp_path / "model.safetensors")
     expected = qt.quantize_(copy.deepcopy(source), **coding)
     state = (source if kind == "float" else expected).state_dict()
     safetensors.torch.save_file(state, path, {"format": "pt"})
     with accelerate.init_empty_weights():
         model = qt.quantize_(float_mlp(), **coding)
-    accelerate.load_checkpoint_and_dispatch(model, path, {"": "cpu"})
+    accelerate.load_checkpoint_and_dispatch(model, path, {"": default_device})
     assert all_equal(stored(model), stored(expected))
-    accelerate.cpu_offload(model, torch.device("cpu"))
+    accelerate.cpu_offload(model, torch.device(default_device))
     for _ in range(2):
-        assert torch.equal(model(X), expected(X)) and model[0].weight.is_meta
+        assert torch.equal(model(inputs()), expected(inputs())) and model[0].weight.is_meta
 
 
 class Everything(nn.Module):
@@ -288,6 +289,6 @@ def test_compiling_and_exporting_give_eager_bits(coding):
 def test_an_embedding_gives_decoded_rows(coding, dtype):
     table, ids = qt.Int8Embedding.from_float(nn.Embedding(50, 87), **coding), torch.arange(12) * 4
     assert torch.equal(table.to(dtype)(ids), table.dequantize(dtype)[ids])
-    for outside in -1, 50:
+    for outside in -1, 50:  # on a GPU, torch's check would end the process's use of it
         with pytest.raises((IndexError, RuntimeError), match="index"):
-            table(torch.tensor([outside]))
+            table.cpu()(torch.tensor([outside], device="cpu"))

@@ -20,7 +20,7 @@ export type Mode = "auto" | "llm_int8" | "weight_only";
 /**
  * How a weight is quantized. "int8" is LLM.int8(). "int8_rotated" turns weight and input by a fixed
  * orthogonal matrix first: it is closer to float, and gives the same bits on every device.
- * "nf4" and "fp4" are bitsandbytes' 4-bit formats, which don't run on a GPU.
+ * "nf4" and "fp4" are bitsandbytes' 4-bit formats.
  */
 export type Format = "int8" | "int8_rotated" | "nf4" | "fp4";
 /** Whether an int8 layer keeps its gradient in float, or quantizes that too. */

@@ -90,8 +90,6 @@ class Model(Training):
         context = context_for(device)
         if str(device) != "auto" and parse_device(device) != parse_device(context.device):
             context = Context(device)
-        elif str(device).startswith("cuda") and context._is_auto:  # which might choose the CPU
-            context = Context(device, stream=context.stream)
         folder = open_source(os.fspath(source), revision)
         self = object.__new__(cls)
         self._handle = load_weights(folder, format, context)

@@ -167,17 +167,9 @@ FOR_LAYERS: tuple[Patch, ...] = (
 FOR_INSTALL: tuple[Patch, ...] = (
     Register(
         "transformers.quantizers.auto:AUTO_QUANTIZER_MAPPING",
-        ("bitsandbytes_8bit",),
+        ("bitsandbytes_8bit", "bitsandbytes_4bit"),
         "quaver.hf._quantizer:QuaverQuantizer",
         QUANTIZER_NEEDS,
-    ),
-    *(
-        Register(
-            f"{library}.quantizers.auto:AUTO_QUANTIZER_MAPPING",
-            ("bitsandbytes_4bit",),
-            f"quaver.hf.{module}:four_bit_quantizer",
-        )
-        for library, module in {"transformers": "_quantizer", "diffusers": "_diffusers"}.items()
     ),
     Wrap(
         "transformers.quantizers.auto:AutoHfQuantizer.merge_quantization_configs",
@@ -195,7 +187,7 @@ FOR_INSTALL: tuple[Patch, ...] = (
     Wrap("transformers.trainer:Trainer.create_optimizer", "quaver.hf._trainer:create_optimizer"),
     Register(
         "diffusers.quantizers.auto:AUTO_QUANTIZER_MAPPING",
-        ("bitsandbytes_8bit",),
+        ("bitsandbytes_8bit", "bitsandbytes_4bit"),
         "quaver.hf._diffusers:QuaverDiffusersQuantizer",
         (
             "diffusers.quantizers.base:DiffusersQuantizer.check_if_quantized_param state_dict",

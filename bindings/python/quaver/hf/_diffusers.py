@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from diffusers.configuration_utils import FrozenDict
 from diffusers.quantizers.base import DiffusersQuantizer
-from diffusers.quantizers.bitsandbytes.bnb_quantizer import BnB4BitDiffusersQuantizer
 from diffusers.quantizers.quantization_config import BitsAndBytesConfig
 from torch import Tensor, nn
 
@@ -14,7 +13,7 @@ from quaver.errors import CheckpointError, UnsupportedError
 from quaver.hf import _saved_layers
 from quaver.hf._float_layers import dequantize_
 from quaver.hf._incoming import IncomingLayers
-from quaver.hf._loading import LoadingHooks, leaves_four_bits_to_bitsandbytes
+from quaver.hf._loading import LoadingHooks
 from quaver.hf._stored import Stored, is_beside_packed_codes
 
 
@@ -102,12 +101,6 @@ class QuaverDiffusersQuantizer(LoadingHooks, DiffusersQuantizer):
         kept = {key: value for key, value in model.config.items() if key != "quantization_config"}
         model._internal_dict = FrozenDict(kept)
         return model
-
-
-def four_bit_quantizer(config: Any, **keywords: Any) -> Any:
-    is_theirs = leaves_four_bits_to_bitsandbytes()
-    kind: Any = BnB4BitDiffusersQuantizer if is_theirs else QuaverDiffusersQuantizer
-    return kind(config, **keywords)
 
 
 def save_pretrained(

@@ -173,7 +173,7 @@ class IncomingLayers:
             return
         places = {str(place) for place in device_map.values()}
         for place in places - {"disk"}:
-            check_device(self._options.format, place, "the model")
+            check_device(place, "the model")
         offloads = {"disk", "cpu"} if places - {"cpu", "disk"} else {"disk"}
         for name in list(self._choices):
             if (place := str(_place_of(name, device_map))) not in offloads:

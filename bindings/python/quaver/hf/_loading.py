@@ -1,6 +1,5 @@
 """Hooks into the loaders of transformers and diffusers."""
 
-import importlib.util
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +8,7 @@ import torch
 from quaver.errors import CheckpointError
 from quaver.hf._incoming import Options
 from quaver.hf._stored import is_beside_packed_codes
-from quaver.torch._weights.formats import BITSANDBYTES_FORMAT, SCALES_KEYS, check_device, is_packed
+from quaver.torch._weights.formats import BITSANDBYTES_FORMAT, SCALES_KEYS
 
 
 def finish_loading(
@@ -31,11 +30,6 @@ def finish_loading(
     return original(model, load_config, loading_info)
 
 
-def leaves_four_bits_to_bitsandbytes() -> bool:
-    """Quaver has no 4-bit GPU kernels, so it doesn't take the place of working ones."""
-    return torch.accelerator.is_available() and importlib.util.find_spec("bitsandbytes") is not None
-
-
 class LoadingHooks:
     """The hooks that both libraries call alike. It comes before their quantizer class."""
 
@@ -47,10 +41,6 @@ class LoadingHooks:
         return Options.of(self.quantization_config)
 
     def update_device_map(self, device_map: Any) -> Any:
-        if is_packed(self._options.format):
-            # "auto" and its like would choose a GPU, where these formats don't run.
-            is_open = isinstance(device_map, str) and torch.accelerator.is_available()
-            return {"": "cpu"} if is_open else device_map
         if device_map is None and torch.cuda.is_available():
             return {"": torch.cuda.current_device()}
         return device_map
@@ -61,9 +51,5 @@ class LoadingHooks:
 
     def validate_environment(self, *arguments: Any, **keywords: Any) -> None:
         """Called again with the real device map once "auto" has been worked out."""
-        device_map = keywords.get("device_map")
         if self._incoming:
-            self._incoming.check_places(device_map)
-        elif is_packed(self._options.format) and isinstance(device_map, dict):
-            for place in set(device_map.values()) - {"disk"}:  # before the weights are downloaded
-                check_device(self._options.format, place, "the model")
+            self._incoming.check_places(keywords.get("device_map"))

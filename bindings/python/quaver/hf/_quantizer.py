@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps
 from transformers.quantizers.auto import register_quantizer
 from transformers.quantizers.base import HfQuantizer
-from transformers.quantizers.quantizer_bnb_4bit import Bnb4BitHfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
 from quaver._patches.changes import moved
@@ -18,7 +17,7 @@ from quaver.errors import ArgumentError, CheckpointError
 from quaver.hf._config import QuaverConfig
 from quaver.hf._float_layers import dequantize_, float_dtype
 from quaver.hf._incoming import METHOD, IncomingLayers
-from quaver.hf._loading import LoadingHooks, leaves_four_bits_to_bitsandbytes
+from quaver.hf._loading import LoadingHooks
 from quaver.hf._renaming import destinations
 from quaver.hf._saved_layers import loads_with_bitsandbytes
 from quaver.hf._saving import STOP_BITSANDBYTES, bitsandbytes_config, is_served, stacked_experts
@@ -175,12 +174,6 @@ class QuaverQuantizer(LoadingHooks, HfQuantizer):
         return model
 
 
-def four_bit_quantizer(config: Any, **keywords: Any) -> HfQuantizer:
-    kind: Any = Bnb4BitHfQuantizer if leaves_four_bits_to_bitsandbytes() else QuaverQuantizer
-    quantizer: HfQuantizer = kind(config, **keywords)
-    return quantizer
-
-
 def _unstack_experts(model: Any, stored: Stored) -> bool:
     """As bitsandbytes' own checkpoints of Llama 4 need. Returns whether any were."""
     unstacked = {
@@ -223,8 +216,6 @@ def merge_configs(original: Callable[..., Any], saved: Any, given: Any) -> Any:
     """Lets a QuaverConfig choose how a quantized checkpoint runs. That keeps its format."""
     if isinstance(saved, dict) and STOP_BITSANDBYTES.items() <= saved.items():
         saved = {key: value for key, value in saved.items() if key not in STOP_BITSANDBYTES}
-        if saved.get("load_in_4bit") and not isinstance(given, QuaverConfig):
-            given = QuaverConfig()  # or beside a GPU it would go to bitsandbytes after all
     fields = saved if isinstance(saved, dict) else saved.to_dict()
     if not (is_served(fields) and isinstance(given, QuaverConfig)):
         return original(saved, given)

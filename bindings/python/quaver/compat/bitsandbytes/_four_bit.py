@@ -13,7 +13,7 @@ from quaver.compat.bitsandbytes._blockwise import QuantState, deliver, dequantiz
 from quaver.errors import ArgumentError, ShapeError
 from quaver.torch._layers.traceable import quantized_linear
 from quaver.torch._modes import autocast
-from quaver.torch._weights.formats import KERNEL_FLOATS, Form, Weight, check_device, new_form
+from quaver.torch._weights.formats import KERNEL_FLOATS, Form, Weight, new_form
 from quaver.torch._weights.packed_entries import table_of
 from quaver.torch._weights.storage import quantize
 from quaver.torch._weights.traced import decode
@@ -123,7 +123,6 @@ def dequantize_4bit(
 def _checked_weight(data: Tensor, state: Any) -> Weight:
     choice_index("quant_type", state.quant_type, ("fp4", "nf4"))
     choice_index("the state's dtype", state.dtype, KERNEL_FLOATS)
-    check_device(state.quant_type, data.device, "the data")
     return weight_of(bytes_of(data), state)
 
 

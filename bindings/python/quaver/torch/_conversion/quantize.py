@@ -141,7 +141,7 @@ def _check_layer(choice: Choice, format: Format) -> None:
     if not choice.is_int8:
         return
     name = choice.names[0]
-    check_device(format, choice.layer.get_parameter("weight").device, name)
+    check_device(choice.layer.get_parameter("weight").device, name)
     if "forward" in vars(choice.layer):
         raise ArgumentError(
             f"{name} has a patched forward, as for offloading: skip it, or quantize first"

@@ -16,7 +16,6 @@ from quaver.torch._weights.formats import (
     SCALES_KEYS,
     Form,
     Weight,
-    check_device,
     is_packed,
     marking_key,
     new_form,
@@ -57,7 +56,6 @@ class PairedWeight(nn.Module):
     def _start_holding(self, format: Format, block_size: int = 0, nested: bool = False) -> None:
         form, self.format = new_form(format, block_size, nested), format
         if is_packed(format):
-            check_device(format, self._parameters["weight"].device, "a layer")
             self._scales_key, self._packed_form = "", form
         else:
             self._scales_key = marking_key(format)
@@ -286,12 +284,8 @@ class PairedWeight(nn.Module):
         self._pair_scales()
         weight, scales = self._parameters.get("weight"), self._buffers.get(self._scales_key)
         exact = () if self.trainable else (weight, scales, self._buffers.get("weight_format"))
-        if self._packed_form and weight is not None:
-            device = fn(torch.empty(0, device=weight.device)).device
-            if device.type not in ("cpu", "meta"):  # finding the name is slow
-                check_device(self.format, device, self._name())
-            if type(weight) is not QuantizedWeight:
-                self._packed_rest = tuple(uncast(fn, part) for part in self._packed_rest)
+        if self._packed_form and weight is not None and type(weight) is not QuantizedWeight:
+            self._packed_rest = tuple(uncast(fn, part) for part in self._packed_rest)
 
         def move_without_casting(tensor: Tensor) -> Tensor:
             if isinstance(tensor, QuantizedWeight):

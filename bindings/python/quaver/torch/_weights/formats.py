@@ -96,16 +96,10 @@ def coding_options(form: Form) -> dict[str, Any]:
     return {"format": spec.format, "block_size": spec.block_size, "nested": spec.nested}
 
 
-def check_device(format: str, device: torch.device | str | int, what: str) -> None:
+def check_device(device: torch.device | str | int, what: str) -> None:
     place = f"cuda:{device}" if str(device).isdigit() else str(device)
-    kind = place.partition(":")[0]
-    if kind not in ("cpu", "cuda", "meta"):
+    if place.partition(":")[0] not in ("cpu", "cuda", "meta"):
         raise DeviceError(f"{what} is on {place}; Quaver runs on the CPU and CUDA")
-    if kind == "cuda" and is_packed(format):
-        raise DeviceError(
-            f"{what} can't be on {place}: the format {format} has no CUDA kernels. Keep the model "
-            'on the CPU, as by device_map="cpu", or use the format int8 or int8_rotated'
-        )
 
 
 def layer_options(

@@ -17,7 +17,6 @@ from quaver.torch._weights.formats import (
     KERNEL_FLOATS,
     Form,
     Weight,
-    check_device,
     coding_options,
     fitted,
     format_of,
@@ -53,8 +52,6 @@ class Storage:
             rest = (codes.new_full(codes.shape[:1], torch.nan, dtype=torch.float32),)
         if type(codes) in (nn.Parameter, SavedCodes):
             codes = codes.detach().as_subclass(Tensor)
-        if self.is_packed:
-            check_device(self.format, codes.device, "a weight")
         self.parts = _checked_parts(self.spec, codes.contiguous(), *rest)
         self.weight: Weight = form, *self.parts
         self.codes, self.scales = self.parts[:2]
@@ -163,7 +160,6 @@ def quantize(form: Form, matrix: Tensor, **options: Any) -> Weight:
     matrix = matrix.float() if matrix.dtype == torch.float64 else matrix
     if isinstance(form, str):
         return form, *ops.weight_quantize(matrix, format_of(form), **options)
-    check_device(format_of(form), matrix.device, "a weight")
     parts = ops.weight_quantize(matrix, **coding_options(form), **options)
     return fitted(form, matrix.shape, matrix.dtype), *parts
 

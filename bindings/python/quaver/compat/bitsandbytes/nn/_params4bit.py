@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from quaver.compat.bitsandbytes._blockwise import QuantState
 from quaver.compat.bitsandbytes._four_bit import as_matrix, form_for, in_storage, state_of
 from quaver.torch import QuantizedWeight
-from quaver.torch._weights.formats import check_device
 from quaver.torch._weights.storage import freeze
 
 PUBLIC_MODULE = "quaver.compat.bitsandbytes.nn.modules"  # which pickles name
@@ -70,7 +69,6 @@ class Params4bit(nn.Parameter):
     ) -> Self:
         """Over packed codes and the entries of `QuantState.as_dict`; by default where they are."""
         device = data.device if device is None else device
-        check_device("nf4", device, "a weight")
         state = QuantState.from_dict(quantized_stats, device)
         options: Any = {"quant_storage": data.dtype, "module": module, "bnb_quantized": True}
         return cls(data.to(device), requires_grad, state, **options)
@@ -85,7 +83,6 @@ class Params4bit(nn.Parameter):
 
     def _quantize(self, device: Any) -> Self:
         """In place, so that a module gets the state."""
-        check_device(self.quant_type, device, "a weight")
         form = form_for(self.quant_type, self.blocksize, self.compress_statistics)
         weight = freeze(form, as_matrix(self.data.to(device)))
         state = state_of(weight, self.shape)
@@ -98,18 +95,16 @@ class Params4bit(nn.Parameter):
         parse: Any = torch._C._nn._parse_to
         device = parse(*arguments, **keywords)[0]
         if self.bnb_quantized:
-            check_device(self.quant_type, device or self.device, "a weight")
-            if device is None or device.type == self.device.type or self.quant_state is None:
-                return self._like(self.data.to(device))
-            return self._like(
-                self.data.to(device), quant_state=copy.deepcopy(self.quant_state).to(device)
-            )
+            moved = self.data.to(device)
+            if moved.device == self.device or self.quant_state is None:
+                return self._like(moved)
+            return self._like(moved, quant_state=copy.deepcopy(self.quant_state).to(moved.device))
         if device is None or device.type == "meta":
             return self._like(self.data.to(*arguments, **keywords))
         return self._quantize(device)
 
     def cuda(self, device: Any = None, *arguments: Any, **keywords: Any) -> "Params4bit":
-        """`to` a GPU, which is refused."""
+        """`to` a GPU."""
         return self.to("cuda" if device is None else device)
 
     def cpu(self, *arguments: Any, **keywords: Any) -> "Params4bit":

@@ -17,7 +17,7 @@ from quaver.compat.bitsandbytes._four_bit import (
     weight_of,
 )
 from quaver.errors import DTypeError
-from quaver.torch._weights.formats import PACKED_KEYS, check_device, fitted
+from quaver.torch._weights.formats import PACKED_KEYS, fitted
 from quaver.torch._weights.packed_entries import read_entries
 from quaver.torch._weights.storage import uncast
 
@@ -44,7 +44,6 @@ class Bnb4bitParametrization(nn.Module):
         """The state follows a move, and its dtype a cast."""
         state = self.quant_state
         like = fn(state.absmax.new_empty(0, dtype=state.dtype))
-        check_device(state.quant_type, like.device, "a parameter")
         form, _, *rest = weight_of(like, state)
         moved = fitted(form, form[1:3], like.dtype), like, *(uncast(fn, part) for part in rest)
         self.quant_state = state_of(moved, state.shape)
