@@ -1,22 +1,16 @@
 /* Between floats and NF4 or FP4. docs/numerics.md has the rules for rounding a changed weight. */
-#include "backend/step_random.h"
+#include "backend/fourbit_rounding.h"
 #include "kernels/fourbit.h"
 #include "kernels/rows.h"
 #include "ops/spans.h"
 
 enum { ENCODE_COST = 8, CHANGE_COST = 32 }; /* a value */
 
-/* bitsandbytes divides by no less than this. */
-#define LEAST_DIVISOR 1e-38f
-
-/* How a block differs from what the previous weight stands for. */
-typedef enum block_change { UNCHANGED, NUDGED, REPLACED } block_change;
-
 typedef struct encode_job {
     const qv_cpu_kernels *kernels;
     const qv_fourbit_encode_args *args;
     float *scales;    /* of each block, before they are nested */
-    uint8_t *changes; /* with a previous weight: each block's block_change */
+    uint8_t *changes; /* with a previous weight: each block's qv_block_change */
 } encode_job;
 
 /* Returns how many values the block has. */
@@ -33,7 +27,6 @@ static float scale_of(const qv_fourbit_weight *weight, int64_t block) {
     return qv_fourbit_scale(weight, qv_scale_book(weight), block);
 }
 
-/* A nudged block keeps its scale if it can, as a new one would move all of its values. */
 static void compare_block(const encode_job *job, int64_t block, const float *values, int64_t count,
                           float *scale) {
     const qv_fourbit_encode_args *args = job->args;
@@ -44,15 +37,13 @@ static void compare_block(const encode_job *job, int64_t block, const float *val
         job->kernels->rows->convert(QV_F32, old, count, args->dtype, narrow);
         job->kernels->rows->convert(args->dtype, narrow, count, QV_F32, old);
     }
-    const float mean_gap = *scale / 8, old_scale = scale_of(&args->previous, block);
     int64_t changed = 0, far = 0;
     for (int64_t i = 0; i < count; i++) {
         changed += values[i] != old[i];
-        far += !(fabsf(values[i] - old[i]) < mean_gap);
+        far += qv_moved_far(values[i], old[i], *scale);
     }
-    const block_change change = changed == 0 ? UNCHANGED : 2 * far <= count ? NUDGED : REPLACED;
-    const bool fits = *scale <= old_scale && *scale + mean_gap >= old_scale;
-    if (isfinite(*scale) && (change == UNCHANGED || (change == NUDGED && fits))) *scale = old_scale;
+    const qv_block_change change = qv_block_change_of(count, changed, far);
+    *scale = qv_scale_after(change, *scale, scale_of(&args->previous, block));
     job->changes[block] = (uint8_t)change;
 }
 
@@ -64,7 +55,7 @@ static void round_to_nearest(const void *shared, int32_t worker, int64_t begin, 
     for (int64_t block = begin; block < end; block++) {
         const int64_t count = load_block(job, block, values);
         float scale = job->kernels->fourbit->absmax(values, count);
-        const float divisor = scale < LEAST_DIVISOR ? LEAST_DIVISOR : scale;
+        const float divisor = qv_fourbit_divisor(scale);
         /* bitsandbytes divides a short block by the divisor, and stores that as its scale. */
         const bool is_short = count < weight->block_size;
         if (is_short) scale = divisor;
@@ -79,19 +70,6 @@ static void round_to_nearest(const void *shared, int32_t worker, int64_t begin, 
     }
 }
 
-/* One of the two codes around `ratio`, each as often as makes their mean right. The draws keep
- * clear of 0 and 1, so a value that stands on a code never leaves it. */
-static uint8_t random_code(const qv_fourbit_table *table, float ratio, uint32_t counter) {
-    const uint8_t *by_rank = table->by_rank;
-    int rank = 0;
-    for (int step = QV_FOURBIT_CODES / 2; step > 0; step /= 2)
-        rank += table->values[by_rank[rank + step]] < ratio ? step : 0;
-    if (rank == QV_FOURBIT_CODES - 1) return by_rank[rank];
-    const float below = table->values[by_rank[rank]], above = table->values[by_rank[rank + 1]];
-    const float draw = ((float)(qv_random_mix(counter) >> 19) + 0.5f) * 0x1p-13f;
-    return by_rank[rank + (ratio - below > draw * (above - below))];
-}
-
 /* Against the scales as they are stored, so that nesting them costs nothing of a change. */
 static void round_at_random(const void *shared, int32_t worker, int64_t begin, int64_t end) {
     const encode_job *job = shared;
@@ -101,28 +79,22 @@ static void round_at_random(const void *shared, int32_t worker, int64_t begin, i
     float values[QV_MAX_BLOCK_SIZE + 1];
     (void)worker;
     for (int64_t block = begin; block < end; block++) {
-        if (job->changes[block] == REPLACED) continue;
+        if (job->changes[block] == QV_BLOCK_REPLACED) continue;
         const int64_t start = block * weight->block_size, count = load_block(job, block, values);
         const float scale = scale_of(weight, block);
         uint8_t *codes = weight->codes + start / 2;
-        if (job->changes[block] == UNCHANGED && scale == scale_of(previous, block)) {
+        if (job->changes[block] == QV_BLOCK_UNCHANGED && scale == scale_of(previous, block)) {
             memcpy(codes, previous->codes + start / 2, (size_t)(count + 1) / 2);
             continue;
         }
         values[count] = 0.0f;
         for (int64_t i = 0; scale > 0.0f && i < count; i += 2) {
             const uint32_t counter = qv_random_counter(key, start + i);
-            codes[i / 2] = (uint8_t)(random_code(table, values[i] / scale, counter) << 4 |
-                                     random_code(table, values[i + 1] / scale, counter + 1));
+            codes[i / 2] =
+                (uint8_t)(qv_random_fourbit_code(table, values[i] / scale, counter) << 4 |
+                          qv_random_fourbit_code(table, values[i + 1] / scale, counter + 1));
         }
     }
-}
-
-static uint8_t nearest_in_book(const float *book, float value) {
-    int code = 0;
-    for (int step = QV_CODE_BOOK_SIZE / 2; step > 0; step /= 2)
-        code += value > (book[code + step - 1] + book[code + step]) / 2 ? step : 0;
-    return (uint8_t)code;
 }
 
 /* Gives a run of scales its previous nested scale if that covers them, so that a scale that hasn't
@@ -132,18 +104,17 @@ static void keep_nested_scale(const encode_job *job, int64_t first, int64_t end)
     const float old = job->args->previous.scales[first / QV_NESTED_BLOCKS];
     const float offset = *weight->offset, *book = qv_scale_book(weight);
     for (int64_t i = first; i < end; i++)
-        if (!(fabsf(job->scales[i] - offset) < old + old / 128)) return;
+        if (!qv_nested_scale_covers(old, job->scales[i] - offset)) return;
     weight->scales[first / QV_NESTED_BLOCKS] = old;
     for (int64_t i = first; i < end; i++)
-        weight->scale_codes[i] = nearest_in_book(book, (job->scales[i] - offset) / old);
+        weight->scale_codes[i] = qv_nearest_in_book(book, (job->scales[i] - offset) / old);
 }
 
 static qv_status nest_scales(qv_call *call, const encode_job *job, int64_t blocks) {
     const qv_fourbit_weight *weight = &job->args->weight;
     const float *old_offset = job->args->previous.offset;
     QV_TRY(qv_cpu_finite_mean(call, &(qv_finite_mean_args){blocks, job->scales, weight->offset}));
-    const bool keeps_offset =
-        old_offset && fabsf(*weight->offset - *old_offset) <= *weight->offset / 16;
+    const bool keeps_offset = old_offset && qv_offset_fits(*old_offset, *weight->offset);
     if (keeps_offset) *weight->offset = *old_offset;
     const qv_blockwise_quantize_args nested = {
         {QV_F32, blocks, QV_NESTED_BLOCKS, QV_CODE_BOOK_SIGNED, NULL, weight->offset},

@@ -8,7 +8,7 @@ static qv_file *saved_layer(const fourbit *weight, array *bias, const qv_int8_op
     return reopen(writer);
 }
 
-TEST_ON(ON_CPU_TIERS, a_layer_comes_back_as_it_was_saved) {
+TEST(a_layer_comes_back_as_it_was_saved) {
     EACH_FOURBIT(format)
     for (int nested = 0; nested < 2; nested++) {
         fourbit weight = random_fourbit(fourbit_spec(format, 7, 45, 128, nested));
@@ -46,7 +46,7 @@ static qv_status load_changed(const qv_file *file, const char *changed, array *o
     return status;
 }
 
-TEST_ON(ON_CPU_TIERS, a_missing_or_wrong_tensor_is_named) {
+TEST(a_missing_or_wrong_tensor_is_named) {
     const fourbit weight = random_fourbit(fourbit_spec(QV_FORMAT_NF4, 7, 45, 64, true));
     const qv_file *file = saved_layer(&weight, NULL, NULL);
     const char *name;

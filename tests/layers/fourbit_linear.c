@@ -73,7 +73,7 @@ static const layer_size sizes[] = {{1, 576, 200},  {2, 128, 70},  {3, 160, 18}, 
                                    {40, 301, 130}, {35, 77, 302}, {0, 128, 8},  {3, 0, 8},
                                    {3, 128, 0}};
 
-TEST_ON(ON_CPU_TIERS, each_kernel_follows_its_formula) {
+TEST(each_kernel_follows_its_formula) {
     for (size_t i = 0; i < COUNT(sizes); i++)
         for (int exact = 0; exact < 2; exact++)
             CASE("m=%d k=%d n=%d%s", (int)sizes[i].m, (int)sizes[i].k, (int)sizes[i].n,
@@ -91,7 +91,7 @@ TEST_ON(ON_CPU_TIERS, each_kernel_follows_its_formula) {
             }
 }
 
-PROPERTY_ON(ON_CPU_TIERS, fourbit_layers, "int8_linear int8_linear_backward_input") {
+PROPERTY(fourbit_layers, "int8_linear int8_linear_backward_input") {
     drawn_layer size = draw_layer();
     if (one_in(2)) size.k = 128 + 32 * draw_choice("runs of 32", 8);
     const qv_dtype dtype = draw_float_type();
@@ -110,7 +110,7 @@ static array *run_layer(array *x, const fourbit *weight) {
     return y;
 }
 
-TEST_ON(ON_CPU_TIERS, the_rounding_errors_are_the_documented_ones) {
+TEST(the_rounding_errors_are_the_documented_ones) {
     const fourbit weight = encode_fourbit(fourbit_spec(QV_FORMAT_NF4, 128, 576, 64, false),
                                           gaussian(QV_F32, SHAPE(128, 576), 0.02), NULL, 0);
     array *x = standard_input(QV_F32, SHAPE(17, 576), 6), *few = rows_of(x, 0, 16);
@@ -119,7 +119,7 @@ TEST_ON(ON_CPU_TIERS, the_rounding_errors_are_the_documented_ones) {
     CHECK(relative_error(run_layer(x, &weight), times_transpose(to_matrix(x), values)) < 0.012);
 }
 
-TEST_ON(ON_CPU_TIERS, the_largest_sums_fit_and_a_nan_stays_in_its_row_and_column) {
+TEST(the_largest_sums_fit_and_a_nan_stays_in_its_row_and_column) {
     const fourbit weight = blank_fourbit(fourbit_spec(QV_FORMAT_NF4, 4, 160, 32, false));
     for (int64_t i = 0; i < 20; i++) set(weight.parts[1], i, i == 5 ? NAN : 1);
     array *x = filled(QV_F32, SHAPE(4, 160), -1e30);
@@ -134,7 +134,7 @@ TEST_ON(ON_CPU_TIERS, the_largest_sums_fit_and_a_nan_stays_in_its_row_and_column
                   : fabs(get(y, i) - wanted[i / 4]) <= 1e-6 * fabs(wanted[i / 4]));
 }
 
-TEST_ON(ON_CPU_TIERS, neither_threads_nor_a_few_other_rows_change_a_bit) {
+TEST(neither_threads_nor_a_few_other_rows_change_a_bit) {
     const fourbit weight = random_fourbit(fourbit_spec(QV_FORMAT_NF4, 520, 416, 64, true));
     array *x = gaussian(QV_F32, SHAPE(7, 416), 1);
     use_threads(1);
@@ -144,7 +144,7 @@ TEST_ON(ON_CPU_TIERS, neither_threads_nor_a_few_other_rows_change_a_bit) {
     expect_same("y", run_layer(x, &weight), y);
 }
 
-TEST_ON(ON_CPU_TIERS, the_mlp_and_its_gradient_take_four_bits) {
+TEST(the_mlp_and_its_gradient_take_four_bits) {
     const fourbit first = random_fourbit(any_spec(90, 67)),
                   second = random_fourbit(any_spec(24, 45));
     const matrix w1 = to_matrix(fourbit_values(&first)), w2 = to_matrix(fourbit_values(&second));
@@ -163,7 +163,7 @@ TEST_ON(ON_CPU_TIERS, the_mlp_and_its_gradient_take_four_bits) {
     expect_close("grad_x", grad_x, times_transpose(grad_z, transpose(w1)));
 }
 
-TEST_ON(ON_CPU_TIERS, no_kernel_makes_a_float_copy_of_the_weight) {
+TEST(no_kernel_makes_a_float_copy_of_the_weight) {
     enum { N = 2048, K = 2048 };
     const fourbit weight = blank_fourbit(fourbit_spec(QV_FORMAT_NF4, N, K, 64, true));
     const qv_weight *handle = borrow_fourbit(&weight);

@@ -31,8 +31,7 @@ static tiny_folder saved_in_memory(const qv_model *model) {
 TEST(a_saved_model_keeps_its_format_and_bits) {
     const char *const formats[] = {"int8_rotated", "int8", "float", "nf4", "fp4"};
     const tiny_design designs[] = {tiny_llama, tiny_qwen2};
-    const size_t format_count = target.cuda ? 3 : COUNT(formats); /* 4 bits need the CPU */
-    for (size_t i = 0; i < format_count * COUNT(designs); i++)
+    for (size_t i = 0; i < COUNT(formats) * COUNT(designs); i++)
         CASE("%s in %s", designs[i % 2].type, formats[i / 2]) {
             const qv_model *model =
                 load_folder(&draw_model(designs[i % 2], QV_F16)->folder, formats[i / 2]);
@@ -61,7 +60,9 @@ TEST_ON(ON_GPUS, auto_leaves_a_model_on_the_cpu_if_only_that_can_run_it) {
             const tiny_folder *folder = &draw_model(designs[i], QV_F16)->folder;
             const int32_t *ids = random_ids(ID_COUNT);
             qv_model *refused = NULL;
-            REFUSED(QV_ERROR_UNAVAILABLE, "CPU", try_loading(folder, formats[i], 999, &refused));
+            if (i > 0)
+                REFUSED(QV_ERROR_UNAVAILABLE, "CPU",
+                        try_loading(folder, formats[i], 999, &refused));
             qv_context_options options = target.options;
             options.device.kind = QV_DEVICE_AUTO;
             use_context(&options);

@@ -16,7 +16,7 @@ static void check_codec(qv_weight_spec spec, array *matrix, qv_dtype decoded_dty
     expect_elements("values", back, to_matrix(fourbit_values(&made)), 0, 0);
 }
 
-TEST_ON(ON_CPU_TIERS, every_block_size_gives_the_formulas_codes) {
+TEST(every_block_size_gives_the_formulas_codes) {
     static const int64_t shapes[][2] = {{1, 1}, {3, 5}, {7, 129}, {9, 1031}};
     EACH_FOURBIT(format)
     for (int64_t block = 32; block <= 4096; block *= 2)
@@ -28,7 +28,7 @@ TEST_ON(ON_CPU_TIERS, every_block_size_gives_the_formulas_codes) {
             }
 }
 
-TEST_ON(ON_CPU_TIERS, nested_scales_are_the_nearest_around_their_mean) {
+TEST(nested_scales_are_the_nearest_around_their_mean) {
     const qv_weight_spec spec = fourbit_spec(QV_FORMAT_NF4, 67, 301, 32, true);
     array *matrix = gaussian(QV_F32, SHAPE(67, 301), 0.02);
     check_codec(spec, matrix, QV_F32);
@@ -48,7 +48,7 @@ static qv_weight_spec draw_spec(int64_t n, int64_t k) {
     return fourbit_spec(format, n, k, block_size, draw_choice("nested", 2));
 }
 
-PROPERTY_ON(ON_CPU_TIERS, fourbit_weights, "weight_export_parts") {
+PROPERTY(fourbit_weights, "weight_export_parts") {
     const drawn_layer size = draw_layer();
     const qv_weight_spec spec = draw_spec(size.n, size.k);
     array *matrix = draw_values("matrix", draw_float_type(), SHAPE(size.n, size.k), VALUES_ANY);
@@ -83,7 +83,7 @@ static double share_kept(const array *before, const array *after, const array *c
     return along / whole;
 }
 
-TEST_ON(ON_CPU_TIERS, a_small_change_is_kept_on_average) {
+TEST(a_small_change_is_kept_on_average) {
     const shape sizes = SHAPE(255, 1023);
     EACH_FOURBIT(format)
     EACH_NESTING(nested) {
@@ -103,7 +103,7 @@ TEST_ON(ON_CPU_TIERS, a_small_change_is_kept_on_average) {
     }
 }
 
-TEST_ON(ON_CPU_TIERS, unchanged_blocks_keep_their_codes_and_new_ones_take_the_nearest) {
+TEST(unchanged_blocks_keep_their_codes_and_new_ones_take_the_nearest) {
     const shape sizes = SHAPE(33, 301);
     EACH_FOURBIT(format)
     EACH_NESTING(nested) {
@@ -123,7 +123,7 @@ TEST_ON(ON_CPU_TIERS, unchanged_blocks_keep_their_codes_and_new_ones_take_the_ne
     }
 }
 
-TEST_ON(ON_CPU_TIERS, a_view_starts_with_a_block_and_is_written_only_if_it_shares_no_scale) {
+TEST(a_view_starts_with_a_block_and_is_written_only_if_it_shares_no_scale) {
     EACH_NESTING(nested) {
         const fourbit whole = random_fourbit(fourbit_spec(QV_FORMAT_NF4, 1100, 48, 32, nested));
         const qv_weight *base = borrow_fourbit(&whole);
@@ -138,7 +138,7 @@ TEST_ON(ON_CPU_TIERS, a_view_starts_with_a_block_and_is_written_only_if_it_share
     }
 }
 
-TEST_ON(ON_CPU_TIERS, bad_specs_and_parts_are_refused) {
+TEST(bad_specs_and_parts_are_refused) {
     const fourbit good = random_fourbit(fourbit_spec(QV_FORMAT_NF4, 6, 70, 64, false));
     const qv_tensor *parts[QV_MAX_WEIGHT_PARTS] = {in(good.parts[0]), in(good.parts[1])};
     const struct {

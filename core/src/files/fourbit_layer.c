@@ -134,16 +134,40 @@ qv_status qv_assemble_fourbit(qv_context *context, const char *layer, qv_format 
     return finish(status == QV_OK ? assemble(context, &stored, tensors, weight) : status, &stored);
 }
 
+/* Replaces a host weight by a copy on the context's device, or by NULL if that fails. */
+static qv_status move_to_device(qv_context *context, qv_weight **weight) {
+    qv_weight *on_host = *weight;
+    qv_weight_spec spec = {.size = sizeof spec};
+    *weight = NULL;
+    qv_status status = qv_weight_describe_spec(on_host, &spec);
+    if (status == QV_OK) status = qv_create_weight_on(context, context->device, &spec, weight);
+    for (size_t i = 0; status == QV_OK && i < qv_part_count(on_host); i++)
+        status = qv_tensor_copy(context, on_host->parts[i], (*weight)->parts[i]);
+    qv_int8_weight_destroy(on_host);
+    if (status == QV_OK) return QV_OK;
+    qv_int8_weight_destroy(*weight);
+    *weight = NULL;
+    return status;
+}
+
 qv_status qv_load_fourbit(qv_context *context, const qv_file *file, const char *layer,
                           qv_format format, qv_weight **weight) {
-    QV_TRY(qv_expect_fourbit_device(format, context->device));
     fourbit_layer stored = {.format = format};
     qv_status status = name_tensors(layer, &stored);
     for (int i = 0; status == QV_OK && i < QV_FOURBIT_TENSORS; i++)
         if (qv_file_contains(file, stored.keys[i].chars))
-            status = qv_file_load(context, file, stored.keys[i].chars, &stored.made[i]);
+            status = qv_file_load_on(context, qv_host, file, stored.keys[i].chars, &stored.made[i]);
     if (status == QV_OK) status = qv_assemble_fourbit(context, layer, format, stored.made, weight);
+    if (status == QV_OK && qv_on_gpu(context->device)) status = move_to_device(context, weight);
     return finish(status, &stored);
+}
+
+/* Listing has no context to read a GPU with. So there the state gets spaces for the longest number,
+ * and the writer has qv_complete_quant_state put the offset in. */
+enum { OFFSET_CHARS = 24 };
+
+static bool has_offset_on_gpu(const qv_weight *weight) {
+    return weight->nested && qv_on_gpu(weight->parts[3]->device);
 }
 
 static qv_status make_state(const qv_weight *weight, qv_format format, qv_tensor **tensor) {
@@ -154,18 +178,33 @@ static qv_status make_state(const qv_weight *weight, qv_format format, qv_tensor
                             .shape = {weight->n, weight->k},
                             .block_size = weight->block_size,
                             .nested = weight->nested};
-    if (weight->nested) {
-        QV_TRY(qv_expect_fourbit_device(format, weight->parts[3]->device));
+    const size_t spaces = has_offset_on_gpu(weight) ? OFFSET_CHARS : 0;
+    if (weight->nested && spaces == 0)
         memcpy(&state.nested_offset, weight->parts[3]->data, sizeof state.nested_offset);
-    }
-    char *text = malloc(QV_MAX_QUANT_STATE_BYTES);
+    char *text = malloc(QV_MAX_QUANT_STATE_BYTES + OFFSET_CHARS);
     if (!text) return QV_FAIL(QV_ERROR_MEMORY, "no memory for a quant state");
     qv_status status = qv_quant_state_write(&state, text);
-    if (status == QV_OK)
-        status =
-            qv_borrow_host(text, QV_U8, 1, (int64_t[]){(int64_t)strlen(text)}, free, text, tensor);
+    if (status == QV_OK) {
+        const size_t length = strlen(text);
+        memset(text + length, ' ', spaces);
+        status = qv_borrow_host(text, QV_U8, 1, (int64_t[]){(int64_t)(length + spaces)}, free, text,
+                                tensor);
+    }
     if (status != QV_OK) free(text);
     return status;
+}
+
+qv_status qv_complete_quant_state(qv_context *context, const char *name, const qv_tensor *offset,
+                                  qv_tensor *text) {
+    qv_quant_state state = {.size = sizeof state};
+    char whole[QV_MAX_QUANT_STATE_BYTES];
+    QV_TRY(qv_quant_state_read(name, text->data, (size_t)text->count, &state));
+    QV_TRY(qv_tensor_read(context, offset, &state.nested_offset, sizeof state.nested_offset));
+    QV_TRY(qv_quant_state_write(&state, whole));
+    const size_t length = strlen(whole);
+    char *chars = text->data;
+    for (size_t i = 0; i < (size_t)text->count; i++) chars[i] = (char)(i < length ? whole[i] : ' ');
+    return QV_OK;
 }
 
 static qv_status list_tensors(qv_writer *writer, const qv_weight *weight, fourbit_layer *stored) {
@@ -183,6 +222,10 @@ static qv_status list_tensors(qv_writer *writer, const qv_weight *weight, fourbi
     }
     for (int i = 0; i < QV_FOURBIT_TENSORS && made[i]; i++)
         QV_TRY(qv_list_part(writer, stored->keys[i].chars, made[i]));
+    if (has_offset_on_gpu(weight)) {
+        qv_listed *state = qv_find_named(&writer->tensors, stored->keys[QV_FOURBIT_STATE].chars);
+        state->nested_offset = qv_retain(weight->parts[3]);
+    }
     return QV_OK;
 }
 

@@ -27,4 +27,8 @@ qv_status qv_load_fourbit(qv_context *context, const qv_file *file, const char *
 
 qv_status qv_list_fourbit(qv_writer *writer, const char *layer, const qv_weight *weight);
 
+/* Writes a nested offset from a GPU into the quant state that qv_list_fourbit listed as `name`. */
+qv_status qv_complete_quant_state(qv_context *context, const char *name, const qv_tensor *offset,
+                                  qv_tensor *text);
+
 #endif

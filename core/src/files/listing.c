@@ -96,8 +96,11 @@ qv_status qv_writer_declare(qv_writer *writer, const char *name, const char *dty
 }
 
 void qv_unlist_after(qv_writer *writer, size_t count) {
-    for (qv_name_list *list = &writer->tensors; list->count > count; qv_drop_last_named(list))
-        qv_tensor_destroy(((qv_listed *)list->items[list->count - 1])->tensor);
+    for (qv_name_list *list = &writer->tensors; list->count > count; qv_drop_last_named(list)) {
+        const qv_listed *listed = list->items[list->count - 1];
+        qv_tensor_destroy(listed->tensor);
+        qv_tensor_destroy(listed->nested_offset);
+    }
 }
 
 static uint64_t alignment_of(uint64_t bytes) {

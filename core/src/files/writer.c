@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "expect.h"
+#include "files/fourbit_layer.h"
 
 enum { PIECE_BYTES = 4 << 20 };
 
@@ -149,6 +150,9 @@ qv_status qv_writer_supply(qv_context *context, qv_writer *writer, const char *n
 static qv_status write_rest(qv_context *context, qv_writer *writer) {
     for (size_t i = 0; i < writer->tensors.count; i++) {
         const qv_listed *listed = writer->tensors.items[i];
+        if (listed->nested_offset)
+            QV_TRY(qv_complete_quant_state(context, listed->stored.name, listed->nested_offset,
+                                           listed->tensor));
         if (listed->tensor)
             QV_TRY(write_tensor(context, writer, &listed->stored, listed->tensor));
         else if (!listed->supplied)

@@ -10,8 +10,9 @@
 
 typedef struct qv_listed {
     qv_stored stored;
-    qv_tensor *tensor; /* NULL if it was only declared */
-    bool plain;        /* listed by itself, and not as part of a layer or an optimizer */
+    qv_tensor *tensor;        /* NULL if it was only declared */
+    qv_tensor *nested_offset; /* optional: on a GPU, for the quant state that `tensor` is */
+    bool plain;               /* listed by itself, and not as part of a layer or an optimizer */
     bool supplied;
     int64_t sizes[]; /* the shape, followed by the name */
 } qv_listed;

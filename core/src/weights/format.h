@@ -126,9 +126,6 @@ bool qv_join_weights(const qv_bound_weight *a, const qv_bound_weight *b, qv_boun
 /* An NF4 or FP4 weight as a back end takes it. */
 qv_fourbit_weight qv_fourbit_weight_of(const qv_bound_weight *weight);
 
-/* Refuses a GPU, which has no 4-bit kernels. */
-qv_status qv_expect_fourbit_device(qv_format format, qv_device device);
-
 /* Adds a weight [n, k], either of which may be QV_ANY. A float one must have one of `floats`. */
 qv_status qv_add_weight(qv_operation *op, qv_access access, const char *name,
                         const qv_weight *weight, qv_accepted floats, int64_t n, int64_t k,

@@ -17,24 +17,16 @@ qv_fourbit_weight qv_fourbit_weight_of(const qv_bound_weight *weight) {
                                .offset = weight->nested ? parts[NESTED_OFFSET] : NULL};
 }
 
-qv_status qv_expect_fourbit_device(qv_format format, qv_device device) {
-    if (!qv_on_gpu(device)) return QV_OK;
-    return QV_FAIL(QV_ERROR_UNAVAILABLE, "the format %s runs only on the CPU, and the device is %s",
-                   qv_format_describe(format)->name, qv_device_text(device).chars);
-}
-
 static qv_status encode(qv_operation *op, const qv_encoding *job) {
     const qv_fourbit_encode_args args = {qv_fourbit_weight_of(&job->weight),
                                          qv_fourbit_weight_of(&job->previous), job->dtype,
                                          job->matrix, job->seed};
-    QV_TRY(qv_expect_fourbit_device(args.weight.format, op->device));
     return QV_DISPATCH(op, fourbit_encode, &args);
 }
 
 static qv_status decode(qv_operation *op, const qv_decoding *job) {
     const qv_fourbit_decode_args args = {qv_fourbit_weight_of(&job->weight), job->rows,
                                          job->indices, job->dtype, job->matrix};
-    QV_TRY(qv_expect_fourbit_device(args.weight.format, op->device));
     return QV_DISPATCH(op, fourbit_decode, &args);
 }
 
@@ -48,7 +40,6 @@ static qv_status forward(qv_operation *op, const qv_forward *job) {
                                          .output = job->output,
                                          .norm = job->norm,
                                          .residual = job->residual};
-    QV_TRY(qv_expect_fourbit_device(args.weight.format, op->device));
     return QV_DISPATCH(op, fourbit_linear, &args);
 }
 
@@ -60,7 +51,6 @@ static qv_status backward(qv_operation *op, const qv_backward *job) {
                                                  .backward = layer->int8.backward,
                                                  .grad_z = job->grad_z,
                                                  .grad_x = qv_place_for_gradient(op, job)};
-    QV_TRY(qv_expect_fourbit_device(args.weight.format, op->device));
     QV_TRY(QV_DISPATCH(op, fourbit_backward_input, &args));
     return qv_pass_gradient_on(op, job, args.grad_x);
 }

@@ -167,11 +167,6 @@ static void tie_head(qv_contents *contents) {
     contents->twins[0] = first, contents->twins[1] = second;
 }
 
-static qv_status place_fourbit(qv_model *model, qv_model_format format) {
-    qv_leave_gpu_if_allowed(model);
-    return qv_expect_fourbit_device((qv_format)format, model->device);
-}
-
 static qv_status keep_formats(const qv_contents *contents) {
     qv_model *model = contents->model;
     for (size_t i = 0; i < model->module_count; i++)
@@ -180,7 +175,7 @@ static qv_status keep_formats(const qv_contents *contents) {
     for (size_t i = 0; i < model->module_count; i++) {
         const qv_module *module = &model->modules[i];
         const qv_module_record *record = &contents->records[i];
-        if (qv_is_fourbit(record->format)) QV_TRY(place_fourbit(model, record->format));
+        if (qv_is_fourbit(record->format)) qv_leave_gpu_if_allowed(model);
         if (!record->listed || record->format == module->weight->format) continue;
         return QV_FAIL(QV_ERROR_FORMAT,
                        "%s%s is %s, beside a layer in %s; q, k and v need one format, and so do "
@@ -204,7 +199,8 @@ qv_status qv_settle_contents(qv_contents *contents) {
     }
     if (qv_is_fourbit(model->format)) {
         qv_choose_fourbit_layers(model);
-        return place_fourbit(model, model->format);
+        qv_leave_gpu_if_allowed(model);
+        return QV_OK;
     }
     for (size_t i = 0; i < model->parameter_count; i++) {
         qv_parameter *parameter = &model->parameters[i];

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "backend/fourbit_table.h"
+#include "recording.h"
 
 void qv_choose_fourbit_layers(qv_model *model) {
     const int64_t block_size = qv_model_format_info(model->format)->block_size;
@@ -50,24 +51,38 @@ static qv_status expect_to_fit(const char *layer, const qv_module *module, const
                    key, (int)given->block_size);
 }
 
-static qv_status store_layer(qv_context *context, const qv_module *module, const qv_weight *given) {
+/* Writes a host weight's scales, decoded if they are nested, to `scales` on the device. */
+static qv_status store_scales(qv_context *context, const qv_fourbit_weight *source, int64_t blocks,
+                              qv_device device, float *scales) {
+    qv_tensor *decoded;
+    QV_TRY(qv_create_uninitialized(context, qv_host, QV_F32, 1, &blocks, &decoded));
+    const float *book = qv_scale_book(source);
+    float *values = decoded->data;
+    for (int64_t i = 0; i < blocks; i++) values[i] = qv_fourbit_scale(source, book, i);
+    const qv_status status =
+        qv_transfer(context, device, values, scales, qv_packed_bytes(decoded), true);
+    qv_tensor_destroy(decoded);
+    return status;
+}
+
+static qv_status store_layer(qv_context *context, qv_device device, const qv_module *module,
+                             const qv_weight *given) {
     qv_parameter *parameter = module->weight;
     if (!parameter->weight) {
         qv_weight_spec spec = {.size = sizeof spec};
         QV_TRY(qv_weight_describe_spec(given, &spec));
         spec.out_features = parameter->n;
         spec.nested = false;
-        QV_TRY(qv_create_weight_on(context, qv_host, &spec, &parameter->weight));
+        QV_TRY(qv_create_weight_on(context, device, &spec, &parameter->weight));
     }
     const qv_bound_weight from = qv_bind_packed(given), to = qv_bind_packed(parameter->weight);
     const qv_fourbit_weight source = qv_fourbit_weight_of(&from);
     const qv_fourbit_weight target = qv_fourbit_weight_of(&to);
     const int64_t first = module->first_row * parameter->k;
-    const float *book = qv_scale_book(&source);
-    memcpy(target.codes + first / 2, source.codes, qv_packed_bytes(given->parts[0]));
-    for (int64_t i = 0; i < given->parts[1]->count; i++)
-        target.scales[first / target.block_size + i] = qv_fourbit_scale(&source, book, i);
-    return QV_OK;
+    QV_TRY(qv_transfer(context, device, source.codes, target.codes + first / 2,
+                       qv_packed_bytes(given->parts[0]), true));
+    return store_scales(context, &source, given->parts[1]->count, device,
+                        target.scales + first / target.block_size);
 }
 
 static qv_status finish_layer(qv_context *context, const qv_model *model, const qv_module *module,
@@ -78,7 +93,7 @@ static qv_status finish_layer(qv_context *context, const qv_model *model, const 
     QV_TRY(
         qv_assemble_fourbit(context, layer.chars, (qv_format)record->format, record->held, &given));
     qv_status status = expect_to_fit(layer.chars, module, given);
-    if (status == QV_OK) status = store_layer(context, module, given);
+    if (status == QV_OK) status = store_layer(context, model->device, module, given);
     qv_int8_weight_destroy(given);
     qv_drop_held(record);
     return status;

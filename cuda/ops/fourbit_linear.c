@@ -1,0 +1,84 @@
+/* The layer over an NF4 or FP4 weight, and its input gradient. Both modes leave x float. */
+#include "ops/foreign_weight.h"
+#include "ops/fourbit.h"
+#include "ops/layer_output.h"
+#include "ops/ops.h"
+
+#define WIDENING_PIECES 8
+
+/* Leaves the layer with the norm of its input, in scratch, as its input. */
+static qv_status normalize(qv_call *call, qv_foreign_layer *layer) {
+    const int64_t k = layer->weight.k;
+    const qv_input_norm norm = layer->norm;
+    layer->norm.gain = NULL;
+    if (!norm.gain || k == 0) return QV_OK;
+    const qv_norm_args args = {
+        .dtype = layer->dtype,
+        .weight_dtype = norm.gain_dtype,
+        .rows = layer->m,
+        .columns = k,
+        .epsilon = norm.eps,
+        .x = layer->x,
+        .weight = norm.gain,
+        .y = qv_scratch(call, layer->m * k, (size_t)dtype_bytes(layer->dtype))};
+    layer->x = args.y;
+    return qv_cuda_norm(call, &args);
+}
+
+/* The norm, the product and the residual one after another. */
+static qv_status run_in_steps(qv_call *call, qv_foreign_layer layer) {
+    const int64_t count = layer.m * layer.weight.n;
+    qv_add_args add = {layer.dtype, count, count, layer.residual, NULL, layer.output.y};
+    QV_TRY(normalize(call, &layer));
+    if (add.a) add.b = layer.output.y = qv_scratch(call, count, (size_t)dtype_bytes(layer.dtype));
+    layer.residual = NULL;
+    QV_TRY(qv_cuda_foreign_layer(call, &layer));
+    return add.a ? qv_cuda_add(call, &add) : QV_OK;
+}
+
+qv_status qv_cuda_fourbit_linear(qv_call *call, const qv_fourbit_linear_args *args) {
+    qv_foreign_layer layer = {.dtype = args->dtype,
+                              .m = args->m,
+                              .x = args->x,
+                              .output = args->output,
+                              .norm = args->norm,
+                              .residual = args->residual};
+    QV_TRY(qv_cuda_bind_foreign(call, &args->weight, &layer.weight));
+    return run_in_steps(call, layer);
+}
+
+/* The gradient of the rotated layer over the decoded weight. */
+static qv_status gradient_by_integers(qv_call *call, const qv_foreign_gradient *job) {
+    const int64_t n = job->weight.n, k = job->weight.k, step = ceil_div(n, WIDENING_PIECES);
+    int8_t *codes = qv_scratch(call, n * k, 1);
+    float *scales = qv_scratch(call, n, sizeof(float));
+    const size_t mark = call->scratch_used;
+    float *piece = qv_scratch(call, step * k, sizeof(float));
+    for (int64_t top = 0; top < n; top += step) {
+        const qv_window window = {top, min64(step, n - top), 0, k};
+        const qv_int8_quantize_args rows = {.dtype = QV_F32,
+                                            .rows = window.rows,
+                                            .columns = k,
+                                            .x = piece,
+                                            .codes = qv_element_at(codes, QV_I8, top * k),
+                                            .scales = qv_element_at(scales, QV_F32, top),
+                                            .rotated = true};
+        QV_LAUNCH(call, qv_launch_decode_window, &job->weight, &window, NULL, QV_F32, piece);
+        QV_TRY(qv_cuda_int8_quantize_rows(call, &rows));
+    }
+    call->scratch_used = mark;
+    const qv_int8_backward_input_args widened = {{job->dtype, job->m, n, k, codes, scales, true},
+                                                 QV_INT8_BACKWARD_INT8,
+                                                 job->grad_z,
+                                                 job->grad_x};
+    return qv_cuda_int8_backward_input(call, &widened);
+}
+
+qv_status qv_cuda_fourbit_backward_input(qv_call *call,
+                                         const qv_fourbit_backward_input_args *args) {
+    qv_foreign_gradient job = {
+        .dtype = args->dtype, .m = args->m, .grad_z = args->grad_z, .grad_x = args->grad_x};
+    QV_TRY(qv_cuda_bind_foreign(call, &args->weight, &job.weight));
+    return args->backward == QV_INT8_BACKWARD_INT8 ? gradient_by_integers(call, &job)
+                                                   : qv_cuda_foreign_gradient(call, &job);
+}
