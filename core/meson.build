@@ -31,6 +31,7 @@ core_sources = files(
   'src/files/step_state.c',
   'src/files/ties.c',
   'src/files/writer.c',
+  'src/graph.c',
   'src/models/config/config.c',
   'src/models/config/experts.c',
   'src/models/config/rope.c',

@@ -61,6 +61,7 @@ suites = files(
   'layers/shared_layer.c',
   'layers/training.c',
   'library/contexts.c',
+  'library/graphs.c',
   'library/describing.c',
   'library/large.c',
   'library/library.c',

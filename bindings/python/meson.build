@@ -19,6 +19,7 @@ python.extension_module(
     'native/file.c',
     'native/formats.c',
     'native/frame.c',
+    'native/graph.c',
     'native/handles.c',
     'native/marshal.c',
     'native/model.c',

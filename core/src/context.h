@@ -25,6 +25,7 @@ struct qv_context {
     bool is_auto;     /* nobody asked for that device by name */
     bool describes;   /* runs nothing, and `device` is that of the op's first input: describe.h */
     void *stream;
+    qv_graph *graph; /* that is being recorded */
     int32_t threads, default_threads;
     qv_allocator allocator;
     qv_open_backend backends[QV_DEVICE_KINDS];

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "allocation.h"
+#include "graph.h"
 #include "overlap.h"
 
 /* A context keeps CPU scratch up to this size: fresh pages cost more than a small op does. */
@@ -249,6 +250,11 @@ static qv_status run_both_passes(void *job) {
         QV_TRY(qv_reserve(&context->scratch, bytes, 1));
         return run_for_real(op, context->scratch.data);
     }
+    if (context->graph) {
+        void *kept;
+        QV_TRY(qv_graph_scratch(op, bytes, &kept));
+        return run_for_real(op, kept);
+    }
     qv_memory scratch;
     QV_TRY(qv_allocate(context, &op->call, op->device, bytes, false, &scratch));
     const qv_status status = run_for_real(op, scratch.data);
@@ -262,5 +268,6 @@ qv_status qv_run(qv_operation *op, qv_body body, const void *args) {
     op->body = body;
     op->args = args;
     op->backend = qv_prepare_call(op->context, op->device, &op->call);
+    if (op->context->graph) QV_TRY(qv_join_graph(op));
     return qv_with_device(op->backend, &op->call, run_both_passes, op);
 }

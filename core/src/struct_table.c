@@ -115,7 +115,8 @@ DESCRIBE(qv_block_options_info, qv_block_options, qv_block_defaults(),
     FIELD(qv_block_options, rope_factor),
     FIELD(qv_block_options, window),
     FIELD(qv_block_options, seed),
-    FIELD(qv_block_options, join));
+    FIELD(qv_block_options, join),
+    FIELD(qv_block_options, queries));
 
 DESCRIBE(qv_block_layer_info, qv_block_layer, (qv_block_layer){.size = sizeof(qv_block_layer)},
     FIELD(qv_block_layer, weight),

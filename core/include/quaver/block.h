@@ -33,10 +33,13 @@ typedef struct qv_block_options {
     /* Where the weights of q, k and v, or of gate and up, follow one another in memory, and their
      * biases too, take them as one product. That is faster, and may round differently. */
     bool join;
+    /* Above 0, it promises that each sequence has so many queries, and that no row is left out. A
+     * GPU then launches less. If that is untrue, the outputs' values are unspecified. */
+    int32_t queries;
 } qv_block_options;
 
 static inline qv_block_options qv_block_defaults(void) {
-    qv_block_options options = {sizeof options, 1e-5f, 1.0f, 0, 0, false};
+    qv_block_options options = {sizeof options, 1e-5f, 1.0f, 0, 0, false, 0};
     return options;
 }
 

@@ -27,6 +27,7 @@
 #include "quaver/experts.h"
 #include "quaver/file.h"
 #include "quaver/fourbit.h"
+#include "quaver/graph.h"
 #include "quaver/int8_linear.h"
 #include "quaver/int8_primitives.h"
 #include "quaver/lora.h"

@@ -134,6 +134,19 @@ static qv_status add_rows(qv_operation *op, const block_inputs *given, block_job
     return QV_OK;
 }
 
+static qv_status take_query_count(int32_t queries, qv_batch *batch) {
+    QV_TRY(qv_check_amount("queries", queries));
+    if (queries == 0) return QV_OK;
+    if (batch->rows % queries != 0 || batch->rows / queries != batch->sequence_count)
+        return QV_FAIL(QV_ERROR_SHAPE,
+                       "x has %" PRId64 " rows; expected options.queries, %d, for each of %" PRId64
+                       " sequences",
+                       batch->rows, queries, batch->sequence_count);
+    batch->max_queries = queries;
+    batch->has_gaps = false;
+    return QV_OK;
+}
+
 static qv_status begin(qv_operation *op, qv_context *context, const block_inputs *given,
                        block_job *job) {
     qv_block_options options = qv_block_defaults();
@@ -150,6 +163,7 @@ static qv_status begin(qv_operation *op, qv_context *context, const block_inputs
     job->block.window = options.window;
     job->joins = options.join;
     QV_TRY(add_rows(op, given, job));
+    QV_TRY(take_query_count(options.queries, &job->batch));
     QV_TRY(add_norms(op, given, job));
     QV_TRY(add_layers(op, given, options.seed, job));
     return count_heads(job);
