@@ -173,7 +173,8 @@ DESCRIBE(qv_optimizer_entry_info, qv_optimizer_entry,
     FIELD(qv_optimizer_entry, seed),
     FIELD(qv_optimizer_entry, offset),
     FIELD(qv_optimizer_entry, gradient_sums),
-    FIELD(qv_optimizer_entry, trust_sums));
+    FIELD(qv_optimizer_entry, trust_sums),
+    FIELD(qv_optimizer_entry, unsigned_second));
 
 DESCRIBE(qv_step_options_info, qv_step_options, qv_step_defaults(),
     FIELD(qv_step_options, max_grad_norm),

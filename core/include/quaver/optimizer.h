@@ -85,10 +85,9 @@ static inline qv_optimizer_options qv_optimizer_defaults(qv_optimizer_method met
  * option has turned off may stay, and is left as it is: the momentum of SGD and RMSprop while beta1
  * is 0, and norm_history while clip_percentile is 100.
  *
- * A moment has the parameter's shape, and is f32 without scales, or u8 with scales f32 [blocks]:
- * by the unsigned book for `second`, else by the signed one, where a scale carries the sign of its
- * block's largest entry. A step rounds each to the code above or below at random, so that none
- * stalls. An entry's moments have one dtype and start as zeros; zeroing their codes restarts them.
+ * A moment has the parameter's shape, and is f32 without scales, or u8 with scales f32 [blocks],
+ * as quaver/moments.h describes. A step rounds each to the code above or below at random, so that
+ * none stalls. An entry's moments have one dtype and start as zeros; zeroing codes restarts them.
  * They live with the parameter, or all in pinned memory, from which a GPU streams them. The rest
  * lives with it. */
 typedef struct qv_optimizer_entry {
@@ -111,6 +110,7 @@ typedef struct qv_optimizer_entry {
      * See qv_optimizer_measure_gradients. */
     qv_tensor *gradient_sums; /* f32 [3] */
     qv_tensor *trust_sums;    /* LAMB, LARS: f32 [2] */
+    bool unsigned_second;     /* store an 8-bit `second` by the unsigned book, not the wide one */
 } qv_optimizer_entry;
 
 typedef struct qv_optimizer_state_options {

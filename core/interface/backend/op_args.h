@@ -273,6 +273,7 @@ typedef struct qv_step_tensor {
     int64_t count;
     bool quantized; /* the moments are u8, not f32 */
     bool offloaded; /* they and their scales are in pinned memory, and the rest on a GPU */
+    bool unsigned_second;
     void *param;
     const void *grad;
     int32_t *step;

@@ -115,7 +115,8 @@ static qv_status add_sums(qv_operation *op, const qv_optimizer_entry *entry, qv_
 static qv_status add_entry(qv_operation *op, const qv_optimizer_entry *entry, lowered_step *step) {
     const qv_tensor *param = entry->param;
     qv_step_tensor *tensor = &step->tensors[step->args.tensor_count++];
-    *tensor = (qv_step_tensor){.seed = entry->seed, .offset = entry->offset};
+    *tensor = (qv_step_tensor){
+        .unsigned_second = entry->unsigned_second, .seed = entry->seed, .offset = entry->offset};
     QV_TRY(qv_add_operand(op, QV_UPDATE, "param", param, QV_ANY_FLOAT, qv_any_shape(),
                           &tensor->param));
     tensor->dtype = param->dtype;
