@@ -2,8 +2,10 @@
  * operand is read in place and no tile is mostly padding. */
 #include <string.h>
 
+#include "backend/digest_rule.h"
 #include "kernels/rows.h"
 #include "kernels/tokens.h"
+#include "ops/ops.h"
 #include "ops/product.h"
 #include "ops/spans.h"
 
@@ -34,11 +36,12 @@ static void multiply(qv_call *call, qv_product product, destination to) {
     qv_multiply(call, &product);
 }
 
-/* left right^T as f32 [rank, columns], in scratch. */
-static float *multiply_thin(qv_call *call, int64_t rank, int64_t columns, qv_term term) {
+/* left right^T as f32 [rank, columns], in `result`, or without one in scratch. */
+static float *multiply_thin(qv_call *call, int64_t rank, int64_t columns, qv_term term,
+                            float *result) {
     /* Whether a larger left operand is read in place would depend on the number of columns. */
     enum { MOST_IN_PLACE = 48 << 10 };
-    float *result = qv_scratch(call, rank * columns, sizeof *result);
+    if (!result) result = qv_scratch(call, rank * columns, sizeof *result);
     const qv_product product = {.m = rank,
                                 .n = columns,
                                 .main = term,
@@ -62,38 +65,47 @@ static void drop_span(const void *shared, qv_span span) {
     span.kernels->tokens->drop(job->dropout, first, span.count, job->dropped + first);
 }
 
-/* x by rows, with the dropped values as zeros. The others are scaled up by total_scale. */
-static qv_gemm_operand adapter_input(qv_call *call, const qv_lora_args *args) {
-    if (args->lora.dropout == 0) return qv_by_rows(args->x, args->dtype, args->k);
-    const dropout_job job = {args, qv_dropout_for(args->lora.seed, args->lora.dropout),
+/* x by rows, with the dropped values as zeros. The others are scaled up by qv_lora_scale. */
+static qv_gemm_operand adapter_input(qv_call *call, const qv_lora_args *args, const qv_lora *lora) {
+    if (lora->dropout == 0) return qv_by_rows(args->x, args->dtype, args->k);
+    const dropout_job job = {args, qv_dropout_for(lora->seed, lora->dropout),
                              qv_scratch(call, args->m * args->k, sizeof(float))};
     qv_each_span(call, args->m, args->k, 3, drop_span, &job);
     return qv_by_rows(job.dropped, QV_F32, args->k);
 }
 
-static float total_scale(const qv_lora *lora) {
-    return lora->scale / (1.0f - lora->dropout);
-}
-
-/* A x^T */
-static float *project_down(qv_call *call, const qv_lora_args *args, qv_gemm_operand x) {
-    const qv_lora *lora = &args->lora;
+/* A x^T, in the part's `low` if it has one. */
+static float *project_down(qv_call *call, const qv_lora_args *args, const qv_lora_part *part,
+                           qv_gemm_operand x) {
+    const qv_lora *lora = &part->lora;
     return multiply_thin(call, lora->rank, args->m,
-                         (qv_term){qv_by_rows(lora->a, lora->dtype, args->k), x, args->k});
+                         (qv_term){qv_by_rows(lora->a, lora->dtype, args->k), x, args->k},
+                         part->low);
 }
 
-qv_status qv_cpu_lora(qv_call *call, const qv_lora_args *args) {
-    const qv_lora *lora = &args->lora;
-    const float *low = project_down(call, args, adapter_input(call, args));
+static void add_part(qv_call *call, const qv_lora_args *args, const qv_lora_part *part) {
+    const qv_lora *lora = &part->lora;
+    const float *low = project_down(call, args, part, adapter_input(call, args, lora));
+    if (!args->z) return;
     const qv_product up = {.m = args->m,
-                           .n = args->n,
+                           .n = part->n,
                            .main = {qv_by_columns(low, QV_F32, args->m),
                                     qv_by_rows(lora->b, lora->dtype, lora->rank), lora->rank},
                            .always_packs = true};
-    multiply(
-        call, up,
-        (destination){NULL, args->z, args->dtype, args->z_stride, total_scale(lora), true, NULL});
-    return QV_OK;
+    multiply(call, up,
+             (destination){NULL, qv_element(args->z, args->dtype, part->first_column), args->dtype,
+                           args->n, qv_lora_scale(lora), true, NULL});
+}
+
+qv_status qv_cpu_lora(qv_call *call, const qv_lora_args *args) {
+    const size_t mark = call->scratch_used;
+    for (int i = 0; i < args->part_count; i++) {
+        if (args->parts[i].lora.a) add_part(call, args, &args->parts[i]);
+        call->scratch_used = mark;
+    }
+    const qv_activate_args gating = {args->dtype,          args->m, args->n,
+                                     QV_ACTIVATION_SWIGLU, args->z, args->gated};
+    return args->gated ? qv_cpu_activate(call, &gating) : QV_OK;
 }
 
 static qv_gemm_operand transposed(qv_gemm_operand by_rows) {
@@ -102,57 +114,88 @@ static qv_gemm_operand transposed(qv_gemm_operand by_rows) {
 
 typedef struct transposing_job {
     const float *sums; /* [rank, n] */
-    const qv_lora_backward_args *args;
+    const qv_lora_part *part;
+    bool accumulate;
 } transposing_job;
 
 /* A span of grad_b, taken as one long row. */
 static void store_grad_b(const void *shared, qv_span span) {
     const transposing_job *job = shared;
-    const qv_lora_args *forward = &job->args->forward;
-    const int64_t rank = forward->lora.rank;
+    const qv_lora_part *part = job->part;
+    const int64_t rank = part->lora.rank;
     float values[QV_SPAN_COLUMNS];
     for (int64_t i = 0, row = span.column / rank, column = span.column % rank; i < span.count;
          i++) {
-        values[i] = job->sums[column * forward->n + row];
+        values[i] = job->sums[column * part->n + row];
         if (++column == rank) column = 0, row++;
     }
     const destination to = {span.kernels,
-                            job->args->grad_b,
-                            forward->lora.dtype,
+                            part->grad_b,
+                            part->lora.dtype,
                             0,
-                            total_scale(&forward->lora),
-                            job->args->accumulate,
+                            qv_lora_scale(&part->lora) / part->loss_scale,
+                            job->accumulate,
                             NULL};
     store_sums(&to, &(qv_row_sums){.column = span.column, .count = span.count, .sums = values});
 }
 
-qv_status qv_cpu_lora_backward(qv_call *call, const qv_lora_backward_args *args) {
+static void take_part_back(qv_call *call, const qv_lora_backward_args *args,
+                           const qv_lora_part *part) {
     const qv_lora_args *forward = &args->forward;
-    const qv_lora *lora = &forward->lora;
-    const int64_t m = forward->m, n = forward->n, k = forward->k, rank = lora->rank;
-    const float scale = total_scale(lora);
-    const qv_gemm_operand x = adapter_input(call, forward);
-    const qv_gemm_operand grad_z = qv_by_rows(forward->z, forward->dtype, forward->z_stride);
+    const qv_lora *lora = &part->lora;
+    const int64_t m = forward->m, n = part->n, k = forward->k, rank = lora->rank;
+    const float scale = qv_lora_scale(lora);
+    const qv_gemm_operand x = adapter_input(call, forward, lora);
+    const qv_gemm_operand grad_z = qv_by_rows(
+        qv_element(forward->z, forward->dtype, part->first_column), forward->dtype, forward->n);
 
-    const float *low = project_down(call, forward, x);
-    const transposing_job grad_b = {
-        multiply_thin(call, rank, n, (qv_term){qv_by_rows(low, QV_F32, m), transposed(grad_z), m}),
-        args};
+    const float *low = part->low ? part->low : project_down(call, forward, part, x);
+    const qv_term over_rows = {qv_by_rows(low, QV_F32, m), transposed(grad_z), m};
+    const transposing_job grad_b = {multiply_thin(call, rank, n, over_rows, NULL), part,
+                                    args->accumulate};
     qv_each_span(call, 1, n * rank, 4, store_grad_b, &grad_b);
 
     const float *grad_low = multiply_thin(
-        call, rank, m, (qv_term){qv_by_columns(lora->b, lora->dtype, rank), grad_z, n});
+        call, rank, m, (qv_term){qv_by_columns(lora->b, lora->dtype, rank), grad_z, n}, NULL);
     multiply(call,
              (qv_product){
                  .m = rank, .n = k, .main = {qv_by_rows(grad_low, QV_F32, m), transposed(x), m}},
-             (destination){NULL, args->grad_a, lora->dtype, k, scale, args->accumulate, NULL});
-    if (!args->grad_x) return QV_OK;
+             (destination){NULL, part->grad_a, lora->dtype, k, scale / part->loss_scale,
+                           args->accumulate, NULL});
+    if (!args->grad_x) return;
     const qv_dropout dropout = qv_dropout_for(lora->seed, lora->dropout);
     const qv_term up = {qv_by_columns(grad_low, QV_F32, m), qv_by_columns(lora->a, lora->dtype, k),
                         rank};
     multiply(call, (qv_product){.m = m, .n = k, .main = up},
              (destination){NULL, args->grad_x, forward->dtype, k, scale, true,
                            lora->dropout > 0 ? &dropout : NULL});
+}
+
+static void take_parts_back(qv_call *call, const qv_lora_backward_args *args) {
+    const size_t mark = call->scratch_used;
+    for (int i = 0; i < args->forward.part_count; i++) {
+        if (args->forward.parts[i].lora.a) take_part_back(call, args, &args->forward.parts[i]);
+        call->scratch_used = mark;
+    }
+}
+
+/* x is made again in the memory of the gates' gradient, which is written last. */
+static qv_status take_back_through_gates(qv_call *call, qv_lora_backward_args args) {
+    const qv_dtype dtype = args.forward.dtype;
+    const int64_t m = args.forward.m, k = args.forward.k;
+    const qv_activate_args gating = {dtype,          m, 2 * k, QV_ACTIVATION_SWIGLU, args.gates,
+                                     args.grad_gates};
+    const qv_activate_backward_args slope = {
+        dtype, m, k, args.grad_x, {QV_ACTIVATION_SWIGLU, args.gates, .grad_z = args.grad_gates}};
+    args.forward.x = args.grad_gates;
+    QV_TRY(qv_cpu_activate(call, &gating));
+    take_parts_back(call, &args);
+    return qv_cpu_activate_backward(call, &slope);
+}
+
+qv_status qv_cpu_lora_backward(qv_call *call, const qv_lora_backward_args *args) {
+    if (args->gates) return take_back_through_gates(call, *args);
+    take_parts_back(call, args);
     return QV_OK;
 }
 
@@ -162,5 +205,19 @@ qv_status qv_cpu_lora_merge(qv_call *call, const qv_lora_merge_args *args) {
                             qv_by_columns(lora->a, lora->dtype, args->k), lora->rank};
     multiply(call, (qv_product){.m = args->n, .n = args->k, .main = change},
              (destination){NULL, args->matrix, QV_F32, args->k, lora->scale, true, NULL});
+    return QV_OK;
+}
+
+qv_status qv_cpu_digest(qv_call *call, const qv_digest_args *args) {
+    for (size_t i = 0; !call->sizing && i < args->count; i++) {
+        const qv_float_array array = args->arrays[i];
+        qv_digest digest = {0};
+        for (int64_t at = 0; at < array.count; at++) {
+            uint32_t bits;
+            memcpy(&bits, array.values + at, sizeof bits);
+            qv_digest_value(&digest, at, bits);
+        }
+        args->digests[i] = digest;
+    }
     return QV_OK;
 }

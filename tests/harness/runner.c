@@ -19,7 +19,8 @@ typedef struct test_entry {
     const char *name;
     void (*body)(void);
     test_kind kind;
-    bool done; /* for those that are run, or reported as skipped, only once */
+    bool done;          /* for those that are run, or reported as skipped, only once */
+    bool has_run_on[2]; /* a CPU, and a GPU */
 } test_entry;
 
 static const char usage[] =
@@ -135,7 +136,9 @@ static double seconds(void) {
 static void run_on_target(test_entry *test) {
     const bool needs_cpu = test->kind == ON_CPU_TIERS || test->kind == ON_ONE_CPU_TIER;
     if (test->done || (target.cuda ? needs_cpu : test->kind == ON_GPUS)) return;
+    if (test->kind == ON_EACH_BACK_END && test->has_run_on[target.cuda]) return;
     running = test;
+    test->has_run_on[target.cuda] = true;
     test->done = test->kind == ON_ONE_TARGET || test->kind == ON_ONE_CPU_TIER;
     if (test->kind == ON_REQUEST && !flags.large) {
         report("SKIP", "needs --large, on every target");

@@ -9,8 +9,9 @@ typedef enum test_kind {
     ON_CPU_TIERS,
     ON_GPUS,
     ON_ONE_CPU_TIER,
-    ON_ONE_TARGET, /* what it checks doesn't depend on the target */
-    ON_REQUEST     /* on every target, with --large only */
+    ON_EACH_BACK_END, /* the first CPU target, and the first GPU target */
+    ON_ONE_TARGET,    /* what it checks doesn't depend on the target */
+    ON_REQUEST        /* on every target, with --large only */
 } test_kind;
 
 void register_test(const char *file, const char *name, void (*body)(void), test_kind kind);

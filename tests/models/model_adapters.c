@@ -22,7 +22,7 @@ static qv_status read_with(qv_model *model, const char *members, const qv_file *
     return read_text(model, config, weights);
 }
 
-TEST_ON(ON_ONE_CPU_TIER, a_run_goes_on_from_its_files_to_the_same_bits) {
+TEST_ON(ON_EACH_BACK_END, a_run_goes_on_from_its_files_to_the_same_bits) {
     const tiny_model *tiny = draw_model(tiny_qwen2, QV_F32);
     qv_model *model = load_folder(&tiny->folder, NULL), *resumed = load_folder(&tiny->folder, NULL);
     const qv_id_lists batch = random_batch((const int32_t[]){9, 5, 0});
@@ -53,7 +53,7 @@ TEST_ON(ON_ONE_CPU_TIER, a_run_goes_on_from_its_files_to_the_same_bits) {
     REFUSED(QV_ERROR_ARGUMENT, "adapter", qv_writer_add_model(new_writer(), model));
 }
 
-TEST_ON(ON_ONE_CPU_TIER, the_config_gives_each_layers_scale) {
+TEST_ON(ON_EACH_BACK_END, the_config_gives_each_layers_scale) {
     tiny_model *tiny = draw_model(tiny_llama, QV_F32);
     qv_model *model = load_folder(&tiny->folder, "float");
     add_random_adapter(model, NULL, tiny);
@@ -81,7 +81,7 @@ static qv_file *weights_of(const char *const *names, array *const *values, size_
     return reopen(writer);
 }
 
-TEST_ON(ON_ONE_CPU_TIER, what_is_not_implemented_or_does_not_fit_is_refused_by_name) {
+TEST_ON(ON_EACH_BACK_END, what_is_not_implemented_or_does_not_fit_is_refused_by_name) {
     static const char *const configs[][2] = {
         {"\"peft_type\": \"IA3\"", "IA3"},
         {"\"task_type\": \"SEQ_CLS\"", "SEQ_CLS"},

@@ -46,14 +46,14 @@ static void check_gradients(tiny_design design, const qv_adapter_options *adapte
                   reference_logits(tiny, job.batch.ids, 7), 1e-4);
 }
 
-TEST_ON(ON_ONE_CPU_TIER, every_familys_gradients_are_those_of_float64) {
+TEST_ON(ON_EACH_BACK_END, every_familys_gradients_are_those_of_float64) {
     const tiny_design designs[] = {tiny_llama, tiny_mistral, tiny_qwen2, tiny_qwen3};
     for (size_t i = 0; i < COUNT(designs); i++)
         CASE("%s", designs[i].type)
             check_gradients(designs[i], NULL, target.small ? 13 : i ? 3 : 1);
 }
 
-TEST_ON(ON_ONE_CPU_TIER, only_the_targets_are_adapted) {
+TEST_ON(ON_EACH_BACK_END, only_the_targets_are_adapted) {
     static const char *const targets[][2] = {{"layers.1.mlp.up_proj", "1.self_attn.k_proj"},
                                              {"model.layers.0.mlp.down_proj", "v_proj"}};
     for (size_t i = 0; i < COUNT(targets); i++)
@@ -74,7 +74,7 @@ static qv_model *adapted_model(const char *format, float dropout) {
     return model;
 }
 
-TEST_ON(ON_CPU_TIERS, gradients_repeat_whatever_is_recomputed_and_on_any_threads) {
+TEST(gradients_repeat_whatever_is_recomputed_and_on_any_threads) {
     qv_model *model = adapted_model("int8_rotated", 0);
     const qv_id_lists batch = random_batch((const int32_t[]){target.small ? 20 : 150, 9, 0});
     qv_loss_options options = qv_loss_defaults();
@@ -88,7 +88,7 @@ TEST_ON(ON_CPU_TIERS, gradients_repeat_whatever_is_recomputed_and_on_any_threads
     expect_same_loss(&again, &first);
 }
 
-TEST_ON(ON_ONE_CPU_TIER, chunks_and_accumulated_batches_give_the_whole_batchs_gradients) {
+TEST_ON(ON_EACH_BACK_END, chunks_and_accumulated_batches_give_the_whole_batchs_gradients) {
     qv_model *model = adapted_model("float", 0);
     const qv_id_lists batch = random_batch(some_lengths);
     const loss_and_gradients whole = take_gradients(model, batch, NULL, NULL);
@@ -113,7 +113,7 @@ TEST_ON(ON_ONE_CPU_TIER, chunks_and_accumulated_batches_give_the_whole_batchs_gr
     }
 }
 
-TEST_ON(ON_ONE_CPU_TIER, dropout_is_new_at_each_call_and_only_in_training) {
+TEST_ON(ON_EACH_BACK_END, dropout_is_new_at_each_call_and_only_in_training) {
     qv_model *model = adapted_model("float", 0.2f);
     const qv_id_lists batch = random_batch(some_lengths);
     const double held_out = loss_of(model, batch);
@@ -122,7 +122,7 @@ TEST_ON(ON_ONE_CPU_TIER, dropout_is_new_at_each_call_and_only_in_training) {
     CHECK(loss_of(model, batch) == held_out);
 }
 
-TEST_ON(ON_ONE_CPU_TIER, memory_follows_the_chunk_and_falls_with_recomputing) {
+TEST_ON(ON_EACH_BACK_END, memory_follows_the_chunk_and_falls_with_recomputing) {
     qv_model *model = adapted_model("int8_rotated", 0);
     const int32_t lengths[] = {100, 100, 100, 100, 100, 100, 100, 100, 100, 100, 0};
     size_t peaks[3] = {0};
@@ -140,7 +140,7 @@ TEST_ON(ON_ONE_CPU_TIER, memory_follows_the_chunk_and_falls_with_recomputing) {
     CHECK(peaks[1] < peaks[0] + peaks[0] / 10 && peaks[2] < peaks[0] - peaks[0] / 10);
 }
 
-TEST_ON(ON_ONE_CPU_TIER, training_lowers_the_loss_and_a_merge_keeps_the_gain_in_every_format) {
+TEST_ON(ON_EACH_BACK_END, training_lowers_the_loss_and_a_merge_keeps_the_gain_in_every_format) {
     for (int format = -1; format < 0 || qv_format_describe((qv_format)format); format++) {
         const char *name = format < 0 ? "float" : qv_format_describe((qv_format)format)->name;
         CASE("%s", name) {
@@ -172,7 +172,7 @@ static qv_progress run_job(qv_inference *inference, qv_id_lists prompt) {
     return progress;
 }
 
-TEST_ON(ON_ONE_CPU_TIER, the_cache_is_reused_only_while_the_adapter_stays_as_it_was) {
+TEST_ON(ON_EACH_BACK_END, the_cache_is_reused_only_while_the_adapter_stays_as_it_was) {
     qv_model *model = adapted_model("int8_rotated", 0);
     qv_inference *inference = new_inference(model, 0, 0);
     const qv_id_lists prompt = random_batch((const int32_t[]){12, 0});
@@ -189,6 +189,39 @@ TEST_ON(ON_ONE_CPU_TIER, the_cache_is_reused_only_while_the_adapter_stays_as_it_
     MUST(qv_model_add_adapter(context, model, NULL));
     REFUSED(QV_ERROR_ARGUMENT, "changed", qv_inference_step(context, inference, &progress));
     CHECK(run_job(inference, prompt).token_count == 1);
+}
+
+static array *generated(qv_inference *inference, qv_id_lists prompt) {
+    qv_generate_options options = qv_generate_defaults();
+    qv_progress progress = {.size = sizeof progress};
+    options.max_new_tokens = 12;
+    options.stop_count = 0;
+    array *ids = zeros(QV_I32, SHAPE(options.max_new_tokens));
+    MUST(qv_inference_start_generate(inference, prompt, &options));
+    for (int64_t count = 0; !progress.done;) {
+        MUST(qv_inference_step(context, inference, &progress));
+        if (progress.token_count > 0) set(ids, count++, progress.tokens->id);
+    }
+    return ids;
+}
+
+/* A GPU records the step that makes tokens, with the adapter's addresses in it. */
+TEST_ON(ON_EACH_BACK_END, an_inference_follows_each_change_of_the_adapter) {
+    qv_model *model = load_folder(&draw_model(tiny_llama, QV_F32)->folder, NULL);
+    qv_inference *inference = new_inference(model, 0, 0);
+    const qv_id_lists prompt = random_batch((const int32_t[]){12, 0});
+    const array *before = generated(inference, prompt);
+    static const char *const changes[] = {"added", "trained", "removed", "added again", "merged"};
+    for (size_t i = 0; i < COUNT(changes); i++) {
+        if (i == 0 || i == 3) add_random_adapter(model, NULL, NULL);
+        if (i == 1) train(model, prompt, 3, 1e-2);
+        if (i == 2) MUST(qv_model_remove_adapter(model));
+        if (i == 4) MUST(qv_model_merge_adapter(context, model));
+        const array *after = generated(inference, prompt);
+        expect_same(changes[i], after, generated(new_inference(model, 0, 0), prompt));
+        CHECK(i == 4 || memcmp(after->data, before->data, after->bytes) != 0);
+        before = after;
+    }
 }
 
 /* Stands for another thread: it is called in the middle of a call on the model. */
@@ -210,7 +243,7 @@ TEST_ON(ON_ONE_CPU_TIER, a_model_in_use_keeps_its_adapter) {
     RUN(qv_model_remove_adapter(model));
 }
 
-TEST_ON(ON_ONE_CPU_TIER, bad_training_input_is_refused) {
+TEST_ON(ON_EACH_BACK_END, bad_training_input_is_refused) {
     qv_model *model = load_folder(&draw_model(tiny_llama, QV_F32)->folder, NULL);
     const qv_id_lists batch = random_batch(some_lengths);
     qv_loss loss = {.size = sizeof loss};
@@ -250,7 +283,27 @@ TEST_ON(ON_ONE_CPU_TIER, bad_training_input_is_refused) {
     REFUSED(QV_ERROR_ARGUMENT, "NaN", qv_model_merge_adapter(context, model));
 }
 
-TEST_ON(ON_GPUS, a_gpu_model_says_where_to_train) {
-    qv_model *model = load_folder(&draw_model(tiny_llama, QV_F32)->folder, NULL);
-    REFUSED(QV_ERROR_UNAVAILABLE, "CPU", qv_model_add_adapter(context, model, NULL));
+/* Without care, f16 would lose the gradients that a large divisor leaves. */
+TEST_ON(ON_GPUS, gradients_in_16_bits_are_those_of_f32_for_any_divisor) {
+    for (qv_dtype dtype = QV_F16; dtype <= QV_BF16; dtype++)
+        CASE("%s", qv_dtype_name(dtype)) {
+            const tiny_model *tiny = draw_model(tiny_qwen3, dtype);
+            qv_model *model = load_folder(&tiny->folder, "float");
+            const tiny_folder widened = with_config(tiny, "\"dtype\": \"float32\"");
+            qv_model *wide = load_folder(&widened, "float");
+            CHECK(describe_model(model).dtype == dtype && describe_model(wide).dtype == QV_F32);
+            add_random_adapter(model, NULL, NULL);
+            MUST(qv_model_add_adapter(context, wide, NULL));
+            for (size_t i = 0; i < TINY_MATRICES; i++)
+                MUST(qv_tensor_copy(context, qv_model_parameter(model, i, NULL),
+                                    qv_model_parameter(wide, i, NULL)));
+            const qv_id_lists batch = random_batch((const int32_t[]){70, 9, 0});
+            qv_loss_options options = qv_loss_defaults();
+            options.divisor = 1 << 24;
+            const loss_and_gradients found = take_gradients(model, batch, &options, NULL);
+            const loss_and_gradients wanted = take_gradients(wide, batch, &options, NULL);
+            for (size_t i = 0; i < wanted.count; i++)
+                expect_within("a gradient", found.gradients[i], to_matrix(wanted.gradients[i]),
+                              8 * error_bound(dtype)); /* of a chain of layers, there and back */
+        }
 }

@@ -138,7 +138,7 @@ static void expect_same_gradients(block_gradients found, block_gradients wanted)
     }
 }
 
-PROPERTY_ON(ON_CPU_TIERS, decoder_block, "decoder_block decoder_block_backward") {
+PROPERTY(decoder_block, "decoder_block decoder_block_backward") {
     const tiny_design designs[] = {tiny_llama, tiny_mistral, tiny_qwen2, tiny_qwen3};
     const qv_dtype dtype = draw_float_type();
     block_call *call = new_call(designs[draw_choice("design", COUNT(designs))], dtype,
@@ -176,7 +176,7 @@ static double library_output(block_call *call) {
     return sum;
 }
 
-TEST_ON(ON_ONE_CPU_TIER, both_passes_drop_the_same_values) {
+TEST_ON(ON_EACH_BACK_END, both_passes_drop_the_same_values) {
     block_call *call = adapted_call(tiny_llama);
     const array *whole = forward(call, NULL);
     call->lora.dropout = 0.5f;
@@ -217,7 +217,7 @@ static void lay_out_together(block_call *call, int first, int count, const char 
     }
 }
 
-TEST_ON(ON_ONE_CPU_TIER, neighbouring_weights_are_joined_only_on_request) {
+TEST_ON(ON_EACH_BACK_END, neighbouring_weights_are_joined_only_on_request) {
     block_call *call = adapted_call(tiny_qwen2);
     const array *y = forward(call, NULL);
     const block_gradients apart = backward(call, NULL);
@@ -235,7 +235,7 @@ TEST_ON(ON_ONE_CPU_TIER, neighbouring_weights_are_joined_only_on_request) {
         }
 }
 
-TEST_ON(ON_CPU_TIERS, a_cache_gives_the_rows_of_the_whole_sequence) {
+TEST(a_cache_gives_the_rows_of_the_whole_sequence) {
     block_call *call = adapted_call(tiny_qwen3);
     const array *whole = forward(call, NULL), *x = call->x, *positions = call->positions;
     array *keys = zeros(QV_F32, SHAPE(12, tiny_qwen3.kv_heads, tiny_qwen3.head_size));
@@ -255,7 +255,7 @@ TEST_ON(ON_CPU_TIERS, a_cache_gives_the_rows_of_the_whole_sequence) {
     }
 }
 
-TEST_ON(ON_ONE_CPU_TIER, no_rows_give_gradients_of_zero) {
+TEST_ON(ON_EACH_BACK_END, no_rows_give_gradients_of_zero) {
     block_call *call = adapted_call(tiny_llama);
     call->x = call->grad_y = zeros(QV_F32, SHAPE(0, TINY_WIDTH));
     call->positions = zeros(QV_I32, SHAPE(0));

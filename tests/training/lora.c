@@ -56,18 +56,15 @@ static matrix product(matrix a, matrix b) {
     return result;
 }
 
-PROPERTY_ON(ON_CPU_TIERS, lora_linear, "lora_linear lora_linear_backward") {
-    const qv_dtype dtype = draw_float_type(), adapter_dtype = one_in(2) ? QV_F32 : dtype;
-    const int64_t most = target.small ? 70 : 300;
-    const int64_t m = draw_size(most), n = draw_size(most), k = draw_size(most),
-                  rank = draw_size(33);
+static void check_adapted_layer(qv_dtype dtype, int64_t m, int64_t n, int64_t k, int64_t rank,
+                                float dropout) {
+    const qv_dtype adapter_dtype = one_in(2) ? QV_F32 : dtype;
     frozen base = draw_frozen(dtype, n, k);
     array *x = gaussian(dtype, SHAPE(m, k), 1), *grad_y = gaussian(dtype, SHAPE(m, n), 1);
     array *a = gaussian(adapter_dtype, SHAPE(rank, k), 1 / sqrt((double)k + 1));
     array *b = gaussian(adapter_dtype, SHAPE(n, rank), 0.3);
     array *bias = one_in(2) ? gaussian(draw_float_type(), SHAPE(n), 1) : NULL;
-    const qv_lora_options options = {sizeof options, 0.75f, draw_choice("dropout", 2) ? 0.3f : 0,
-                                     random_bits(), &base.options};
+    const qv_lora_options options = {sizeof options, 0.75f, dropout, random_bits(), &base.options};
     const array *kept = options.dropout > 0 ? dropout_factors(m, k, options) : NULL;
     const matrix seen = times_elements(to_matrix(x), options.scale, kept);
     const matrix low = times_transpose(seen, to_matrix(a));
@@ -91,7 +88,30 @@ PROPERTY_ON(ON_CPU_TIERS, lora_linear, "lora_linear lora_linear_backward") {
                           times_elements(product(grad_low, to_matrix(a)), options.scale, kept)));
 }
 
-TEST_ON(ON_CPU_TIERS, dropout_drops_its_share_by_the_seed_alone) {
+PROPERTY(lora_linear, "lora_linear lora_linear_backward") {
+    const qv_dtype dtype = draw_float_type();
+    const int64_t most = target.small ? 70 : 300;
+    const int64_t m = draw_size(most), n = draw_size(most), k = draw_size(most),
+                  rank = draw_size(33);
+    check_adapted_layer(dtype, m, n, k, rank, draw_choice("dropout", 2) ? 0.3f : 0);
+}
+
+/* A GPU sums a row in slices of 1024 columns, and has another way to join them for up to 8 rows. */
+TEST_ON(ON_GPUS, long_rows_many_rows_and_high_ranks_are_as_accurate) {
+    static const struct {
+        int64_t m, n, k, rank;
+        float dropout;
+    } sizes[] = {{1, 1096, 3080, 16, 0},  {8, 72, 2051, 8, 0},       {9, 2056, 64, 4, 0.1f},
+                 {70, 1027, 1032, 20, 0}, {3000, 40, 136, 16, 0.1f}, {33, 264, 264, 130, 0.1f}};
+    for (size_t i = 0; i < 3 * COUNT(sizes); i++)
+        CASE("size %zu in %s", i / 3, qv_dtype_name((qv_dtype)(i % 3))) {
+            const size_t at = i / 3;
+            check_adapted_layer((qv_dtype)(i % 3), sizes[at].m, sizes[at].n, sizes[at].k,
+                                sizes[at].rank, sizes[at].dropout);
+        }
+}
+
+TEST(dropout_drops_its_share_by_the_seed_alone) {
     qv_lora_options options = {sizeof options, 1, 0.25f, 5, NULL};
     const array *first = dropout_factors(200, 50, options);
     options.seed++;
@@ -109,18 +129,21 @@ TEST_ON(ON_CPU_TIERS, dropout_drops_its_share_by_the_seed_alone) {
     EXPECT(checksum == 2875865672u, "the mask has the checksum %u on this target", checksum);
 }
 
-TEST_ON(ON_CPU_TIERS, an_adapted_row_has_the_same_bits_in_any_batch) {
+TEST(an_adapted_row_has_the_same_bits_in_any_batch) {
     for (int64_t rank = 8; rank <= 32; rank *= 2)
         CASE("rank %d", (int)rank) {
-            const int64_t k = target.small ? 300 : 3000;
-            array *x = gaussian(QV_F32, SHAPE(45, k), 1), *y = zeros(QV_F32, SHAPE(45, 70));
+            const qv_dtype dtype = !target.cuda || rank == 8 ? QV_F32
+                                   : rank == 16              ? QV_BF16
+                                                             : QV_F16;
+            const int64_t k = target.small && !target.cuda ? 300 : 3000;
+            array *x = gaussian(dtype, SHAPE(45, k), 1), *y = zeros(dtype, SHAPE(45, 70));
             array *a = gaussian(QV_F32, SHAPE(rank, k), 0.1),
                   *b = gaussian(QV_F32, SHAPE(70, rank), 0.1);
             const qv_weight *weight =
                 quantize_weight_as(QV_FORMAT_INT8_ROTATED, gaussian(QV_F32, SHAPE(70, k), 0.1));
             RUN(qv_lora_linear(context, in(x), weight, NULL, NULL, in(a), in(b), NULL, out(y)));
             for (int64_t count = 1; count <= 7; count += 3) {
-                array *few = zeros(QV_F32, SHAPE(count, 70));
+                array *few = zeros(dtype, SHAPE(count, 70));
                 RUN(qv_lora_linear(context, in(rows_of(x, 38, count)), weight, NULL, NULL, in(a),
                                    in(b), NULL, out(few)));
                 expect_same("some rows alone", few, rows_of(y, 38, count));
@@ -146,7 +169,7 @@ TEST_ON(ON_ONE_CPU_TIER, a_frozen_layer_takes_one_weight_and_sane_options) {
 #undef ADAPTED
 }
 
-PROPERTY_ON(ON_CPU_TIERS, head_loss, "head_loss") {
+PROPERTY(head_loss, "head_loss") {
     const qv_dtype dtype = draw_float_type();
     const int64_t m = draw_size(40), k = draw_size(100),
                   classes = 1 + draw_size(target.small ? 100 : 600);

@@ -1,6 +1,5 @@
 /* Fine-tuning a decoder: a model can hold one LoRA adapter, in PEFT's files, and every job on the
- * model then applies it. Step its parameters with qv_optimizer_step, between jobs. Adapters and
- * the loss need a model on the CPU, and give QV_ERROR_UNAVAILABLE for one on a GPU.
+ * model then applies it. Step its parameters with qv_optimizer_step, between jobs.
  *
  * Adding, loading, removing and merging change the model. Each is refused while another thread's
  * call is using it, and a job that began before the change fails at its next step.

@@ -4,7 +4,6 @@
  *   y = h + down(silu(gate(m)) up(m)),                            where m = rms_norm(h)
  *
  * Its weights, biases and norms are frozen. Each linear layer may have an adapter, as in lora.h.
- * Adapters and the backward pass run on the CPU only.
  */
 #ifndef QUAVER_BLOCK_H
 #define QUAVER_BLOCK_H

@@ -3,7 +3,6 @@
  *   y = x W^T + bias + scale dropout(x) A^T B^T
  *
  * A is float [R, K] and B [N, R], of one dtype, which needn't be x's. Their products are in f32.
- * These run on the CPU only.
  */
 #ifndef QUAVER_LORA_H
 #define QUAVER_LORA_H

@@ -49,7 +49,7 @@ static inline qv_head_loss_options qv_head_loss_defaults(void) {
 /* A frozen head and its loss, without ever holding all the logits x W^T. W [V, K] is exactly one of
  * `weight` and the float `matrix`. x is float [..., K] and targets i32 [...]. losses (f32 [...])
  * gets -log softmax(logits)[target] of each row, and grad_x (optional, like x) the gradient of
- * their sum. A target outside [0, V) makes its row of both NaN. It runs on the CPU only. */
+ * their sum. A target outside [0, V) makes its row of both NaN. */
 QV_API qv_status qv_head_loss(qv_context *context, const qv_tensor *x, const qv_weight *weight,
                               const qv_tensor *matrix, const qv_tensor *targets,
                               const qv_head_loss_options *options, qv_tensor *losses,

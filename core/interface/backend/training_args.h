@@ -3,6 +3,7 @@
 #ifndef QV_BACKEND_TRAINING_ARGS_H
 #define QV_BACKEND_TRAINING_ARGS_H
 
+#include "backend/host_device.h"
 #include "backend/op_args.h"
 #include "backend/transformer_args.h"
 
@@ -41,22 +42,45 @@ typedef struct qv_lora {
     uint64_t seed; /* backend/dropout_rule.h says which values it drops */
 } qv_lora;
 
-/* z += scale dropout(x) A^T B^T. A row's bits depend on that row alone, but for its dropout. */
+/* What its products are multiplied by, which makes up for the dropped values too. */
+QV_HOST_DEVICE float qv_lora_scale(const qv_lora *lora) {
+    return lora->scale / (1.0f - lora->dropout);
+}
+
+enum { QV_MAX_LORA_PARTS = 3 };
+
+/* One of the layers that read the same x, and so `n` columns of their joined output. */
+typedef struct qv_lora_part {
+    int64_t first_column, n;
+    qv_lora lora;
+    /* Optional, m rank values in the back end's own order: dropout(x) A^T. The forward pass writes
+     * it, and the backward pass then needn't work it out again. */
+    float *low;
+    void *grad_a, *grad_b; /* for the backward pass */
+    float loss_scale;      /* above 0: those two are divided by it */
+} qv_lora_part;
+
+/* For each part, its columns of z [m, n] += scale dropout(x) A^T B^T. A row's bits depend on that
+ * row alone, but for its dropout. */
 typedef struct qv_lora_args {
     qv_dtype dtype;
     int64_t m, n, k;
-    qv_lora lora;
+    int part_count;
+    qv_lora_part parts[QV_MAX_LORA_PARTS];
     const void *x;
-    void *z;
-    int64_t z_stride; /* from row to row: z may be some columns of a joined product */
+    void *z;     /* NULL: only each part's `low` is wanted */
+    void *gated; /* optional [m, n / 2], for two parts of one size: gets SwiGLU(z) */
 } qv_lora_args;
 
 /* `forward.z` holds its gradient, and is only read. Any size may be 0. */
 typedef struct qv_lora_backward_args {
     qv_lora_args forward;
-    void *grad_x; /* optional; is added to */
-    void *grad_a, *grad_b;
-    bool accumulate; /* adds to those two as well */
+    void *grad_x;    /* optional; is added to */
+    bool accumulate; /* adds to the parts' gradients as well */
+    /* Optional, both [m, 2 k], with grad_x and each part's `low`, and in place of forward.x: x is
+     * SwiGLU(gates). The op writes the gates' gradient, and leaves anything in grad_x. */
+    const void *gates;
+    void *grad_gates;
 } qv_lora_backward_args;
 
 /* matrix [n, k] += scale B A */
@@ -65,6 +89,24 @@ typedef struct qv_lora_merge_args {
     qv_lora lora;
     float *matrix;
 } qv_lora_merge_args;
+
+typedef struct qv_float_array {
+    const float *values;
+    int64_t count;
+} qv_float_array;
+
+/* As backend/digest_rule.h gives it. */
+typedef struct qv_digest {
+    uint64_t sum; /* changes with any value */
+    uint64_t non_finite;
+} qv_digest;
+
+/* A digest of each array. `arrays` is a host array that lasts for the call only. */
+typedef struct qv_digest_args {
+    size_t count;
+    const qv_float_array *arrays;
+    qv_digest *digests;
+} qv_digest_args;
 
 /* This file's part of QV_ALL_OPS in backend.h. row_losses is cross_entropy without the mean: `loss`
  * has a value for each row, and grad_logits may be the logits. */
@@ -75,6 +117,7 @@ typedef struct qv_lora_merge_args {
     X(lora, qv_lora_args)                                                                          \
     X(lora_backward, qv_lora_backward_args)                                                        \
     X(lora_merge, qv_lora_merge_args)                                                              \
+    X(digest, qv_digest_args)                                                                      \
     X(row_losses, qv_cross_entropy_args)
 
 #endif

@@ -11,6 +11,12 @@ bool qv_has_adapter(const qv_block_linear *linear) {
     return false;
 }
 
+int64_t qv_total_rank(const qv_block_linear *linear) {
+    int64_t total = 0;
+    EACH_PART(part, linear) total += part->lora.rank;
+    return total;
+}
+
 qv_status qv_run_rms_norm(qv_operation *op, const qv_block_rules *rules, int64_t rows,
                           const qv_block_norm *norm, const void *x, void *y) {
     const qv_norm_args args = {.dtype = rules->dtype,
@@ -91,29 +97,39 @@ static qv_status normalize(qv_operation *op, const qv_block_rules *rules, int64_
     return qv_run_rms_norm(op, rules, rows, norm, raw, normed);
 }
 
-static qv_lora_args adapter_of(const qv_block_rules *rules, int64_t rows,
-                               const qv_block_linear *linear, const qv_linear_part *part,
-                               const void *x, const void *z) {
+static qv_lora_args adapters_of(const qv_block_rules *rules, int64_t rows,
+                                const qv_block_linear *linear, const float *lows, const void *z) {
+    qv_lora_args args = {rules->dtype, rows, linear->weight.n, linear->weight.k, .z = (void *)z};
     int64_t column = 0;
-    for (const qv_linear_part *before = linear->parts; before < part; before++)
-        column += before->weight.n;
-    return (qv_lora_args){rules->dtype,
-                          rows,
-                          part->weight.n,
-                          linear->weight.k,
-                          part->lora,
-                          x,
-                          qv_advanced(z, rules->dtype, column),
-                          linear->weight.n};
+    EACH_PART(part, linear) {
+        args.parts[args.part_count++] = (qv_lora_part){column,
+                                                       part->weight.n,
+                                                       part->lora,
+                                                       (float *)lows,
+                                                       part->grad_a,
+                                                       part->grad_b,
+                                                       part->loss_scale > 0 ? part->loss_scale : 1};
+        column += part->weight.n;
+        if (lows) lows = qv_advanced(lows, QV_F32, rows * part->lora.rank);
+    }
+    return args;
 }
 
 static qv_status add_adapters(qv_operation *op, const qv_block_rules *rules, int64_t rows,
-                              qv_projection projection, void *z) {
-    QV_TRY(normalize(op, rules, rows, projection.norm, &projection.x));
-    EACH_PART(part, projection.linear) {
-        const qv_lora_args args = adapter_of(rules, rows, projection.linear, part, projection.x, z);
-        if (part->lora.a) QV_TRY(QV_DISPATCH(op, lora, &args));
-    }
+                              qv_projection projection, void *z, void *gated) {
+    qv_lora_args args = adapters_of(rules, rows, projection.linear, projection.lows, z);
+    args.x = projection.x;
+    args.gated = gated;
+    QV_TRY(normalize(op, rules, rows, projection.norm, &args.x));
+    return QV_DISPATCH(op, lora, &args);
+}
+
+qv_status qv_run_lows(qv_operation *op, const qv_block_rules *rules, int64_t rows,
+                      qv_projection projection) {
+    const size_t held = op->scratch_held;
+    if (qv_has_adapter(projection.linear))
+        QV_TRY(add_adapters(op, rules, rows, projection, NULL, NULL));
+    qv_release_temporaries(op, held);
     return QV_OK;
 }
 
@@ -139,10 +155,13 @@ qv_status qv_run_projection(qv_operation *op, const qv_block_rules *rules, int64
     if (!z) z = qv_temporary(op, rules->dtype, rows, linear->weight.n);
     job.output = (qv_layer_output){.bias = linear->bias, .bias_dtype = rules->vector_dtype, .y = z};
     QV_TRY(is_joined ? qv_run_forward(op, &job) : multiply_apart(op, rules, linear, job));
-    if (is_adapted) QV_TRY(add_adapters(op, rules, rows, projection, z));
+    const bool adapters_gate =
+        is_adapted && projection.activation == QV_ACTIVATION_SWIGLU && linear->part_count == 2;
+    if (is_adapted)
+        QV_TRY(add_adapters(op, rules, rows, projection, z, adapters_gate ? projection.y : NULL));
     const qv_activate_args activation = {rules->dtype,          rows, linear->weight.n,
                                          projection.activation, z,    projection.y};
-    if (activates) QV_TRY(QV_DISPATCH(op, activate, &activation));
+    if (activates && !adapters_gate) QV_TRY(QV_DISPATCH(op, activate, &activation));
     qv_release_temporaries(op, held);
     return QV_OK;
 }
@@ -170,26 +189,40 @@ static qv_status multiply_back_apart(qv_operation *op, const qv_block_rules *rul
     return QV_OK;
 }
 
+/* Adds to `grad_input`, which is optional, and takes it on through any gates. */
+static qv_status take_adapters_back(qv_operation *op, const qv_block_rules *rules, int64_t rows,
+                                    qv_projection_gradient gradient, void *grad_input) {
+    qv_lora_backward_args args = {
+        adapters_of(rules, rows, gradient.linear, gradient.lows, gradient.grad_z), grad_input,
+        gradient.accumulate, gradient.gates, gradient.gates ? gradient.grad_x : NULL};
+    args.forward.x = gradient.x;
+    QV_TRY(normalize(op, rules, rows, gradient.norm, &args.forward.x));
+    return QV_DISPATCH(op, lora_backward, &args);
+}
+
 qv_status qv_run_projection_backward(qv_operation *op, const qv_block_rules *rules, int64_t rows,
                                      qv_projection_gradient gradient) {
     const qv_block_linear *linear = gradient.linear;
     const size_t held = op->scratch_held;
     const bool through_norm = gradient.norm && gradient.grad_x;
-    void *grad_input =
-        through_norm ? qv_temporary(op, rules->dtype, rows, rules->width) : gradient.grad_x;
+    void *grad_input = through_norm || gradient.gates
+                           ? qv_temporary(op, rules->dtype, rows, linear->weight.k)
+                           : gradient.grad_x;
     const qv_backward job = {
         layer_of(rules, rows, linear, NULL), gradient.grad_z, {.grad_z = grad_input}};
     if (grad_input)
         QV_TRY(linear->weight.format ? qv_run_backward(op, &job)
                                      : multiply_back_apart(op, rules, linear, job));
-    const void *input = gradient.x;
-    if (qv_has_adapter(linear)) QV_TRY(normalize(op, rules, rows, gradient.norm, &input));
-    EACH_PART(part, linear) {
-        const qv_lora_backward_args args = {
-            adapter_of(rules, rows, linear, part, input, gradient.grad_z), grad_input, part->grad_a,
-            part->grad_b, gradient.accumulate};
-        if (part->lora.a) QV_TRY(QV_DISPATCH(op, lora_backward, &args));
-    }
+    const qv_activate_backward_args slope = {
+        rules->dtype,
+        rows,
+        linear->weight.k,
+        grad_input,
+        {QV_ACTIVATION_SWIGLU, gradient.gates, .grad_z = gradient.grad_x}};
+    if (qv_has_adapter(linear))
+        QV_TRY(take_adapters_back(op, rules, rows, gradient, grad_input));
+    else if (gradient.gates)
+        QV_TRY(QV_DISPATCH(op, activate_backward, &slope));
     if (through_norm)
         QV_TRY(qv_run_rms_norm_backward(op, rules, rows, gradient.norm, gradient.x, grad_input,
                                         gradient.grad_residual, gradient.grad_x));

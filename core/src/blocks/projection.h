@@ -25,6 +25,7 @@ typedef struct qv_linear_part {
     qv_int8_options int8;
     qv_lora lora;
     void *grad_a, *grad_b;
+    float loss_scale; /* unless 0: those two are divided by it */
 } qv_linear_part;
 
 /* A bias is optional. If the weight has only its sizes and no format, each part runs on its own. */
@@ -46,11 +47,16 @@ typedef struct qv_projection {
     qv_activation activation; /* never with a residual */
     const void *x, *residual;
     void *y;
-    void *z; /* optional: gets what the activation was applied to */
+    void *z;     /* optional: gets what the activation was applied to */
+    float *lows; /* optional [rows, qv_total_rank]: gets what the adapters' gradients need of x */
 } qv_projection;
 
 qv_status qv_run_projection(qv_operation *op, const qv_block_rules *rules, int64_t rows,
                             qv_projection projection);
+
+/* Writes only the projection's `lows`. */
+qv_status qv_run_lows(qv_operation *op, const qv_block_rules *rules, int64_t rows,
+                      qv_projection projection);
 
 /* The gradients of linear(rms_norm(x)): its adapters', and that of x. */
 typedef struct qv_projection_gradient {
@@ -61,6 +67,10 @@ typedef struct qv_projection_gradient {
     const void *grad_residual; /* optional, with a norm: added to grad_x, and may be grad_x */
     void *grad_x;              /* optional */
     bool accumulate;           /* adds to the adapters' gradients */
+    const float *lows;         /* optional: the forward pass's */
+    /* Optional, with lows, and in place of x and a norm: x is SwiGLU of these. grad_x is then
+     * their gradient. */
+    const void *gates;
 } qv_projection_gradient;
 
 qv_status qv_run_projection_backward(qv_operation *op, const qv_block_rules *rules, int64_t rows,
@@ -70,6 +80,9 @@ qv_status qv_run_projection_backward(qv_operation *op, const qv_block_rules *rul
 qv_status qv_run_zero_gradients(qv_operation *op, const qv_linear_part *part);
 
 bool qv_has_adapter(const qv_block_linear *linear);
+
+/* The sum of its adapters' ranks. */
+int64_t qv_total_rank(const qv_block_linear *linear);
 
 /* y = rms_norm(x), for rows of the model's width. */
 qv_status qv_run_rms_norm(qv_operation *op, const qv_block_rules *rules, int64_t rows,

@@ -1,34 +1,49 @@
 #include "blocks/training.h"
 
-#include "ops/layer.h"
-
-/* What is costly to make again. Norms, RoPE and the activation are cheap, and are run twice. */
+/* What is costly to make again. Norms, RoPE and the activation are cheap, and are run twice. The
+ * wide matrices come first, so that they are as well aligned as their widths allow. */
 typedef struct activations {
-    float *log_sum_exp;
     void *qkv;    /* before RoPE and the heads' norms */
     void *mixed;  /* attention's output */
     void *z;      /* the gate and up */
     void *middle; /* x after attention */
+    float *log_sum_exp;
+    float *qkv_lows, *out_lows, *up_lows, *down_lows;
 } activations;
 
 static int64_t joined_width(const qv_block_rules *rules) {
     return (rules->heads + 2 * rules->kv_heads) * rules->head_size;
 }
 
-int64_t qv_saved_words(const qv_block_rules *rules, int64_t rows) {
-    const int64_t values =
-        joined_width(rules) + rules->heads * rules->head_size + 2 * rules->hidden + rules->width;
-    return rows * rules->heads + qv_divide_up(rows * values, rules->dtype == QV_F32 ? 1 : 2);
+/* Of the four wide matrices. */
+static int64_t wide_values(const qv_block_rules *rules, int64_t rows) {
+    return rows * (joined_width(rules) + rules->heads * rules->head_size + 2 * rules->hidden +
+                   rules->width);
+}
+
+static int64_t wide_words(const qv_block_rules *rules, int64_t rows) {
+    return qv_divide_up(wide_values(rules, rows), rules->dtype == QV_F32 ? 1 : 2);
+}
+
+int64_t qv_saved_words(const qv_block_rules *rules, const qv_block *block, int64_t rows) {
+    int64_t floats = rules->heads;
+    for (int i = 0; i < QV_BLOCK_LINEARS; i++) floats += qv_total_rank(qv_linear_of(block, i));
+    return wide_words(rules, rows) + rows * floats;
 }
 
 static activations activations_in(qv_block_pass pass) {
     const qv_block_rules *rules = pass.rules;
+    const qv_block *block = pass.block;
     const int64_t rows = pass.batch->rows;
-    activations kept = {.log_sum_exp = pass.saved};
-    kept.qkv = qv_advanced(pass.saved, QV_F32, rows * rules->heads);
+    activations kept = {.qkv = pass.saved};
     kept.mixed = qv_advanced(kept.qkv, rules->dtype, rows * joined_width(rules));
     kept.z = qv_advanced(kept.mixed, rules->dtype, rows * rules->heads * rules->head_size);
     kept.middle = qv_advanced(kept.z, rules->dtype, rows * 2 * rules->hidden);
+    kept.log_sum_exp = qv_advanced(pass.saved, QV_I32, wide_words(rules, rows));
+    kept.qkv_lows = qv_advanced(kept.log_sum_exp, QV_F32, rows * rules->heads);
+    kept.out_lows = qv_advanced(kept.qkv_lows, QV_F32, rows * qv_total_rank(&block->qkv));
+    kept.up_lows = qv_advanced(kept.out_lows, QV_F32, rows * qv_total_rank(&block->out));
+    kept.down_lows = qv_advanced(kept.up_lows, QV_F32, rows * qv_total_rank(&block->up));
     return kept;
 }
 
@@ -70,33 +85,34 @@ static qv_status run_forward(qv_operation *op, qv_block_pass pass, void *y) {
     const activations kept = activations_in(pass);
     const size_t held = op->scratch_held;
     qv_attention_args attention;
-    /* An odd number of 16-bit values leaves half of the last word unwritten. */
-    QV_TRY(qv_run_zero(op, qv_advanced(pass.saved, QV_I32, qv_saved_words(rules, rows) - 1), QV_I32,
-                       1));
-    QV_TRY(qv_run_projection(
-        op, rules, rows,
-        (qv_projection){&block->qkv, &block->attention_norm, .x = pass.x, .y = kept.qkv}));
+    /* An odd number of 16-bit values leaves half of their last word unwritten. */
+    if (wide_values(rules, rows) % 2)
+        QV_TRY(qv_run_zero(op, qv_advanced(pass.saved, QV_I32, wide_words(rules, rows) - 1), QV_I32,
+                           1));
+    QV_TRY(qv_run_projection(op, rules, rows,
+                             (qv_projection){&block->qkv, &block->attention_norm, .x = pass.x,
+                                             .y = kept.qkv, .lows = kept.qkv_lows}));
     QV_TRY(prepare_attention(op, pass, kept, &attention));
     QV_TRY(qv_run_attention(op, pass.batch, &attention));
     qv_release_temporaries(op, held);
-    QV_TRY(qv_run_projection(
-        op, rules, rows,
-        (qv_projection){&block->out, .x = kept.mixed, .residual = pass.x, .y = kept.middle}));
+    QV_TRY(qv_run_projection(op, rules, rows,
+                             (qv_projection){&block->out, .x = kept.mixed, .residual = pass.x,
+                                             .y = kept.middle, .lows = kept.out_lows}));
 
     void *hidden = qv_temporary(op, rules->dtype, rows, rules->hidden);
     QV_TRY(qv_run_projection(op, rules, rows,
                              (qv_projection){&block->up, &block->mlp_norm, rules->activation,
-                                             .x = kept.middle, .y = hidden, .z = kept.z}));
-    if (y)
-        QV_TRY(qv_run_projection(
-            op, rules, rows,
-            (qv_projection){&block->down, .x = hidden, .residual = kept.middle, .y = y}));
+                                             .x = kept.middle, .y = hidden, .z = kept.z,
+                                             .lows = kept.up_lows}));
+    const qv_projection down = {&block->down, .x = hidden, .residual = kept.middle, .y = y,
+                                .lows = kept.down_lows};
+    QV_TRY((y ? qv_run_projection : qv_run_lows)(op, rules, rows, down));
     qv_release_temporaries(op, held);
     return QV_OK;
 }
 
 static void *new_saved(qv_operation *op, qv_block_pass pass) {
-    return qv_temporary(op, QV_I32, 1, qv_saved_words(pass.rules, pass.batch->rows));
+    return qv_temporary(op, QV_I32, 1, qv_saved_words(pass.rules, pass.block, pass.batch->rows));
 }
 
 qv_status qv_run_block_forward(qv_operation *op, qv_block_pass pass, void *y) {
@@ -114,25 +130,15 @@ static qv_status run_mlp_backward(qv_operation *op, qv_block_pass pass, const vo
     const int64_t rows = pass.batch->rows;
     const activations kept = activations_in(pass);
     const size_t held = op->scratch_held;
-    void *grad_hidden = qv_temporary(op, rules->dtype, rows, rules->hidden);
     void *grad_z = qv_temporary(op, rules->dtype, rows, 2 * rules->hidden);
-    void *hidden = grad_z; /* read before that is written */
-    const qv_activate_args activation = {rules->dtype,      rows,   2 * rules->hidden,
-                                         rules->activation, kept.z, hidden};
-    if (qv_has_adapter(&block->down)) QV_TRY(QV_DISPATCH(op, activate, &activation));
     QV_TRY(qv_run_projection_backward(op, rules, rows,
-                                      (qv_projection_gradient){&block->down, NULL, hidden, grad_y,
-                                                               NULL, grad_hidden, accumulate}));
-    const qv_activate_backward_args slope = {rules->dtype,
-                                             rows,
-                                             rules->hidden,
-                                             grad_hidden,
-                                             {rules->activation, kept.z, .grad_z = grad_z}};
-    QV_TRY(qv_run_activate_backward(op, &slope));
-    QV_TRY(qv_run_projection_backward(op, rules, rows,
-                                      (qv_projection_gradient){&block->up, &block->mlp_norm,
-                                                               kept.middle, grad_z, grad_y,
-                                                               grad_middle, accumulate}));
+                                      (qv_projection_gradient){&block->down, NULL, NULL, grad_y,
+                                                               NULL, grad_z, accumulate,
+                                                               kept.down_lows, kept.z}));
+    QV_TRY(qv_run_projection_backward(
+        op, rules, rows,
+        (qv_projection_gradient){&block->up, &block->mlp_norm, kept.middle, grad_z, grad_y,
+                                 grad_middle, accumulate, .lows = kept.up_lows}));
     qv_release_temporaries(op, held);
     return QV_OK;
 }
@@ -167,20 +173,21 @@ qv_status qv_run_block_backward(qv_operation *op, qv_block_pass pass, const void
         pass.saved = new_saved(op, pass);
         QV_TRY(run_forward(op, pass, NULL));
     }
+    const activations kept = activations_in(pass);
     void *grad_middle = qv_temporary(op, rules->dtype, rows, rules->width);
     QV_TRY(run_mlp_backward(op, pass, grad_y, grad_middle, accumulate));
 
     void *grad_mixed = qv_temporary(op, rules->dtype, rows, block->out.weight.k);
     void *grad_qkv = qv_temporary(op, rules->dtype, rows, joined_width(rules));
+    QV_TRY(qv_run_projection_backward(op, rules, rows,
+                                      (qv_projection_gradient){&block->out, NULL, kept.mixed,
+                                                               grad_middle, NULL, grad_mixed,
+                                                               accumulate, .lows = kept.out_lows}));
+    QV_TRY(run_attention_backward(op, pass, grad_mixed, grad_qkv));
     QV_TRY(qv_run_projection_backward(
         op, rules, rows,
-        (qv_projection_gradient){&block->out, NULL, activations_in(pass).mixed, grad_middle, NULL,
-                                 grad_mixed, accumulate}));
-    QV_TRY(run_attention_backward(op, pass, grad_mixed, grad_qkv));
-    QV_TRY(qv_run_projection_backward(op, rules, rows,
-                                      (qv_projection_gradient){&block->qkv, &block->attention_norm,
-                                                               pass.x, grad_qkv, grad_middle,
-                                                               grad_x, accumulate}));
+        (qv_projection_gradient){&block->qkv, &block->attention_norm, pass.x, grad_qkv, grad_middle,
+                                 grad_x, accumulate, .lows = kept.qkv_lows}));
     qv_release_temporaries(op, held);
     return QV_OK;
 }

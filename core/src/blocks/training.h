@@ -14,7 +14,7 @@ typedef struct qv_block_pass {
 } qv_block_pass;
 
 /* In units of 4 bytes. */
-int64_t qv_saved_words(const qv_block_rules *rules, int64_t rows);
+int64_t qv_saved_words(const qv_block_rules *rules, const qv_block *block, int64_t rows);
 
 /* y isn't x. */
 qv_status qv_run_block_forward(qv_operation *op, qv_block_pass pass, void *y);

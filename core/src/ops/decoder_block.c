@@ -171,8 +171,9 @@ static qv_status begin(qv_operation *op, qv_context *context, const block_inputs
 
 static qv_status add_saved(qv_operation *op, qv_access access, const qv_tensor *saved,
                            block_job *job) {
+    qv_attach_parts(&job->block, job->parts);
     return qv_add_operand(op, access, "saved", saved, QV_ONLY_I32 | QV_OPTIONAL,
-                          qv_vector(qv_saved_words(&job->rules, job->batch.rows)),
+                          qv_vector(qv_saved_words(&job->rules, &job->block, job->batch.rows)),
                           (void *)&job->saved);
 }
 

@@ -5,7 +5,7 @@
 
 /* Each chunk reads the whole weight, so it needs enough rows for that not to show. */
 static int64_t rows_per_chunk(const qv_operation *op, const qv_head_loss_job *job) {
-    enum { LEAST_ROWS = 128, CPU_LOGITS = 1 << 22, GPU_LOGITS = 1 << 26 };
+    enum { LEAST_ROWS = 128, CPU_LOGITS = 1 << 22, GPU_LOGITS = 1 << 27 };
     if (job->options.chunk_rows > 0) return job->options.chunk_rows;
     const int64_t affordable =
         (qv_on_gpu(op->device) ? GPU_LOGITS : CPU_LOGITS) / (job->layer.weight.n + 1);

@@ -17,9 +17,8 @@ const assistant = (content) => ({ role: "assistant", content });
 const BATCH = [[user("hi"), assistant("aye")], "some text", bytesOf("and a longer list of ids")];
 const EIGHT_BITS = { lr: 0.01, min8bitSize: 0, stepOptions: { maxGradNorm: 1 } };
 
-/** Training has no GPU kernels. */
 async function withModel(source, options, work) {
-  const model = await Model.load(source, { device: "cpu", ...options });
+  const model = await Model.load(source, options);
   return work(model).finally(() => model.dispose());
 }
 

@@ -14,8 +14,6 @@ const CPU_ONLY = [
   "expertsBackward",
   "headLoss",
   "headLossWithGrad",
-  "loraLinear",
-  "loraLinearBackward",
   "rmsNormBackward",
   "ropeBackward",
 ];

@@ -53,8 +53,8 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
-def test_it_learns_and_generate_uses_the_adapter(finetune, folder, tmp_path, capsys):
-    output = finetune("--epochs=12", "--save-every=20")
+def test_it_learns_and_generate_uses_the_adapter(finetune, folder, tmp_path, capsys, device):
+    output = finetune("--epochs=12", "--save-every=20", f"--device={device}")
     result = json.loads(output.out)
     assert result["steps"] == 36 and result["held_out_after"] < result["held_out_before"] - 2
     assert "step 20/36  held-out loss" in output.err and "step 36/36  loss" in output.err

@@ -10,6 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import quaver
 from fused_models import FAMILIES
@@ -43,8 +44,8 @@ def model(folder):
     return load(folder)
 
 
-def load(folder, format="int8_rotated"):
-    return quaver.Model.load(folder, format, device="cpu")
+def load(folder, format="int8_rotated", device="cpu"):
+    return quaver.Model.load(folder, format, device=device)
 
 
 def values(tensors):
@@ -66,13 +67,13 @@ def trained(model, steps=3, **options):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_pefts_adapter_gives_its_loss_and_gradients(family, tmp_path):
+def test_pefts_adapter_gives_its_loss_and_gradients(family, tmp_path, device):
     config = peft.LoraConfig(
         r=4, lora_alpha=6, target_modules="all-linear", init_lora_weights=False
     )
     theirs = peft.get_peft_model(build(family, **FAMILIES[family]), config)
     theirs.save_pretrained(tmp_path / "adapter")
-    ours = load(saved(tmp_path / "model", family, **FAMILIES[family]), "float")
+    ours = load(saved(tmp_path / "model", family, **FAMILIES[family]), "float", device)
     ours.load_adapter(tmp_path / "adapter")
     assert relative_error(ours.logits(IDS), reference_logits(theirs)) < 1e-4
 
@@ -93,8 +94,8 @@ def test_pefts_adapter_gives_its_loss_and_gradients(family, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_peft_loads_our_adapter(family, tmp_path):
-    ours = load(saved(tmp_path / "model", family, **FAMILIES[family]), "float")
+def test_peft_loads_our_adapter(family, tmp_path, device):
+    ours = load(saved(tmp_path / "model", family, **FAMILIES[family]), "float", device)
     before = ours.logits(IDS)
     optimizer = trained(ours, rank=3, alpha=5, dropout=0.1, targets=["v_proj", "1.mlp.up_proj"])
     ours.save_adapter(tmp_path / "adapter", optimizer=optimizer)
@@ -103,7 +104,8 @@ def test_peft_loads_our_adapter(family, tmp_path):
     assert relative_error(ours.logits(IDS), reference_logits(theirs)) < 1e-4
 
 
-def test_training_shows_in_generating_and_lasts_through_a_merge(model):
+def test_training_shows_in_generating_and_lasts_through_a_merge(folder, device):
+    model = load(folder, device=device)
     prompt, reply = IDS[:12], IDS[12:19]
     original, before = model.generate(prompt, 7, stop=[]), model.loss(BATCH)
     optimizer = trained(model, 1)
@@ -116,17 +118,19 @@ def test_training_shows_in_generating_and_lasts_through_a_merge(model):
     assert model.generate(prompt, 7, stop=[]) == reply
 
 
-def test_a_prompt_is_read_again_after_a_step(model, folder, tmp_path):
+def test_a_prompt_is_read_again_after_a_step(folder, tmp_path, device):
+    model = load(folder, device=device)
     optimizer = trained(model)
     model.generate(IDS, 8, stop=[])
     train(model, optimizer, 5)
     model.save_adapter(tmp_path)
-    fresh = load(folder)
+    fresh = load(folder, device=device)
     fresh.load_adapter(tmp_path)
     assert model.generate(IDS, 8, stop=[]) == fresh.generate(IDS, 8, stop=[])
 
 
-def test_removing_gives_the_model_back_and_keeps_parameters_alive(model):
+def test_removing_gives_the_model_back_and_keeps_parameters_alive(folder, device):
+    model = load(folder, device=device)
     original = model.logits(IDS)
     optimizer = trained(model)
     kept = values(optimizer.params)
@@ -148,7 +152,9 @@ def test_an_optimizer_ends_with_its_adapter(drop, model, tmp_path):
         train(model, optimizer, 1)
 
 
-def test_batches_accumulate_and_recomputing_changes_no_bit(model):
+def test_batches_accumulate_and_recomputing_changes_no_bit(folder, device):
+    # A GPU's quantized model computes in 16 bits, whose rounding would hide a difference.
+    model = load(folder, "int8_rotated" if device == "cpu" else "float", device)
     trained(model)
     loss, whole = model.loss_with_grad(BATCH, recompute=False)
     assert np.array_equal(values(model.loss_with_grad(BATCH, recompute=True)[1]), values(whole))
@@ -249,7 +255,8 @@ def test_bad_calls_are_named_and_change_nothing(model, folder, tmp_path):
     assert not os.listdir(tmp_path) and np.isfinite(model.loss_with_grad(BATCH)[0])
 
 
-def test_a_resumed_run_has_the_same_bits(model, folder, tmp_path):
+def test_a_resumed_run_has_the_same_bits(folder, tmp_path, device):
+    model = load(folder, device=device)
     optimizer = trained(model, dropout=0.2)
     model.save_adapter(tmp_path, optimizer=optimizer)
     with quaver.File(tmp_path / "optimizer.safetensors") as file:
@@ -257,7 +264,7 @@ def test_a_resumed_run_has_the_same_bits(model, folder, tmp_path):
     train(model, optimizer, 2)
     wanted = values(model.parameters())
 
-    other = load(folder)
+    other = load(folder, device=device)
     train(other, other.load_adapter(tmp_path, optimizer=True), 2)
     assert model.load_adapter(tmp_path, optimizer=optimizer) is optimizer
     train(model, optimizer, 2)
@@ -267,6 +274,42 @@ def test_a_resumed_run_has_the_same_bits(model, folder, tmp_path):
     model.save_adapter(tmp_path)
     with pytest.raises(CheckpointError, match="without an optimizer"):
         model.load_adapter(tmp_path, optimizer=True)
+
+
+def test_a_run_from_a_gpu_goes_on_on_the_cpu_and_loads_in_peft(cuda, folder, tmp_path):
+    on_gpu, on_cpu = load(folder, "float", cuda), load(folder, "float")
+    optimizer = trained(on_gpu, dropout=0.1)
+    on_gpu.save_adapter(tmp_path, optimizer=optimizer)
+    start = values(on_gpu.parameters())
+    train(on_gpu, optimizer, 3)
+
+    def error():
+        return relative_error(*(values(each.parameters()) - start for each in (on_cpu, on_gpu)))
+
+    on_cpu.load_adapter(tmp_path)
+    train(on_cpu, quaver.Optimizer(on_cpu.parameters(), "adam", lr=3e-3, min_8bit_size=800), 3)
+    assert error() > 0.1  # without the optimizer's state
+    train(on_cpu, on_cpu.load_adapter(tmp_path, optimizer=True), 3)
+    assert error() < 2e-3
+    on_cpu.save_adapter(tmp_path)
+    theirs = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path)
+    assert relative_error(on_cpu.logits(IDS), reference_logits(theirs)) < 1e-4
+
+
+@pytest.mark.parametrize("format", ["int8_rotated", "int8"])
+def test_a_merged_checkpoint_gets_the_same_codes_on_a_gpu(cuda, format, tmp_path):
+    merged = build(intermediate_size=8192, num_hidden_layers=1)  # 3 MB a matrix: several pieces
+    weight = merged.model.layers[0].mlp.up_proj.weight.data
+    decoded = quaver.Int8Weight.quantize(weight.numpy(), format).dequantize()
+    weight.copy_(torch.from_dlpack(decoded) + 2e-4 * torch.randn_like(weight))
+    merged.save_pretrained(tmp_path / "merged")
+    for device in "cpu", cuda:
+        load(tmp_path / "merged", format, device).save(tmp_path / device)
+    ours, wanted = (load_file(tmp_path / each / "model.safetensors") for each in (cuda, "cpu"))
+    codes = "model.layers.0.mlp.up_proj.weight"
+    assert torch.equal(ours[codes], wanted[codes])
+    nearest = quaver.Int8Weight.quantize(weight.numpy(), format).export()[0]
+    assert not torch.equal(wanted[codes], torch.from_dlpack(nearest))
 
 
 def test_a_failed_load_changes_nothing(model, folder, tmp_path):

@@ -15,8 +15,7 @@ FLOATS = torch.float32, torch.float16, torch.bfloat16
 ACTIVATIONS = "relu", "gelu", "gelu_approx", "sqrelu", "silu", "swiglu"
 LAYOUTS = "row", "col32", "col_turing", "col_ampere"
 CPU_ONLY = {"choose_experts", "experts", "experts_backward", "head_loss", "head_loss_with_grad"}
-CPU_ONLY |= {f"{op}_backward" for op in ("attention", "lora_linear", "rms_norm", "rope")}
-CPU_ONLY |= {"lora_linear"}
+CPU_ONLY |= {f"{op}_backward" for op in ("attention", "rms_norm", "rope")}
 METHODS = "adam", "lamb", "lars", "lion", "sgd", "rmsprop", "adagrad", "ademamix"
 
 

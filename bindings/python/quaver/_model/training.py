@@ -18,8 +18,6 @@ from quaver._tensor import Array, Tensor, asarray, zeros
 from quaver._writer import Writer, _add_optimizer, check_path
 from quaver.errors import ArgumentError, CheckpointError, DTypeError
 
-ADAPTER_DEVICE = "cpu"  # what "auto" means to a command that uses an adapter
-
 Batch = Prompt | Sequence[Prompt]
 Counted = Marks | Sequence[Marks | None] | None
 Folder = str | os.PathLike[str]

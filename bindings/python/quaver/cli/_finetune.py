@@ -16,7 +16,6 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from quaver._model.model import Model
-from quaver._model.training import ADAPTER_DEVICE
 from quaver.cli._records import make_items, read_records
 from quaver.cli._run import Run, Settings, claimed, saved_progress, stop_the_clock
 from quaver.errors import ArgumentError
@@ -71,7 +70,9 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     )
     add("--seed", type=_number(int, 0), default=0, metavar="N", help="default 0")
     add("--format", default="int8_rotated", help="of the frozen weights (default int8_rotated)")
-    add("--device", default="auto", help="auto (default) is the CPU, since GPUs don't train yet")
+    add(
+        "--device", default="auto", help="cpu, cuda or cuda:N; auto (default) takes a GPU if it can"
+    )
     add("--revision", help="the branch, tag or commit of a Hub model")
     add("--no-progress", dest="progress", action="store_false", help="print only the result")
     add("--json", action="store_true", help="print the result as JSON")
@@ -185,8 +186,7 @@ def run(options: argparse.Namespace) -> int:
     settings, display = _settings(options), _Display(options.progress)
     earlier = saved_progress(out, settings)  # refuses a folder before a download
     records = read_records(data)
-    device = ADAPTER_DEVICE if options.device == "auto" else options.device
-    model = Model.load(options.model, options.format, device, revision=options.revision)
+    model = Model.load(options.model, options.format, options.device, revision=options.revision)
     if not model.generates:
         raise ArgumentError(f"{options.model} is an encoder; only language models are fine-tuned")
     stop_the_clock(model, earlier)

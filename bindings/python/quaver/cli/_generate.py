@@ -10,7 +10,6 @@ from typing import Any
 
 from quaver._model.model import Model
 from quaver._model.prompts import Prompt
-from quaver._model.training import ADAPTER_DEVICE
 from quaver.errors import ArgumentError
 
 _Messages = list[dict[str, str]]
@@ -42,10 +41,8 @@ def run(options: argparse.Namespace) -> None:
     for file, errors in (sys.stdout, "replace"), (sys.stdin, "surrogateescape"):
         if isinstance(file, io.TextIOWrapper):
             file.reconfigure(errors=errors)  # the terminal's encoding may lack some characters
-    adapts = options.adapter is not None
-    device = ADAPTER_DEVICE if adapts and options.device == "auto" else options.device
-    model = Model.load(options.model, options.format, device, revision=options.revision)
-    if adapts:
+    model = Model.load(options.model, options.format, options.device, revision=options.revision)
+    if options.adapter is not None:
         model.load_adapter(options.adapter)
     model.generate([], **_sampling(options))  # refuses bad options before anything is typed
     opening = [] if options.system is None else [{"role": "system", "content": options.system}]

@@ -7,8 +7,9 @@
 #include "models/loading/fourbit.h"
 #include "models/loading/parameters.h"
 
-/* Each upload waits for the GPU, so it gets larger pieces. */
-enum { HOST_PIECE_BYTES = 1 << 20, GPU_PIECE_BYTES = 16 << 20 };
+/* Each piece is looked at for a merged adapter and rounded on its own, so rows that are quantized
+ * go in the same pieces on every device. Other uploads are larger, as each waits for the GPU. */
+enum { PIECE_BYTES = 1 << 20, UPLOAD_BYTES = 16 << 20 };
 
 static size_t at_most(uint64_t wanted, size_t bytes) {
     return wanted < bytes ? (size_t)wanted : bytes;
@@ -64,8 +65,11 @@ static qv_status read_header(qv_contents *contents, qv_tensor_stream *stream) {
 }
 
 /* The bytes of as many rows as are stored in one call. They end with a block, if there are any. */
-static size_t piece_bytes(const qv_model *model, const qv_parameter *parameter, size_t row_bytes) {
-    const size_t most = qv_on_gpu(model->device) ? GPU_PIECE_BYTES : HOST_PIECE_BYTES;
+static size_t piece_bytes(const qv_model *model, const qv_destination *destination,
+                          size_t row_bytes) {
+    const qv_parameter *parameter = destination->parameter;
+    const size_t most =
+        qv_on_gpu(model->device) && !destination->encodes ? UPLOAD_BYTES : PIECE_BYTES;
     const int64_t block_size = qv_model_format_info(parameter->format)->block_size;
     size_t rows = 1;
     while (block_size > 0 && (int64_t)rows * parameter->k % block_size != 0) rows *= 2;
@@ -80,8 +84,7 @@ static qv_status gather_rows(qv_context *context, qv_model *model, qv_tensor_str
     const qv_destination *destination = &stream->arrivals[stream->next].destination;
     const size_t row_bytes = (size_t)((tensor->end - tensor->begin) / (uint64_t)destination->rows);
     const uint64_t start = stream->offset - stream->gathered;
-    const size_t wanted =
-        at_most(tensor->end - start, piece_bytes(model, destination->parameter, row_bytes));
+    const size_t wanted = at_most(tensor->end - start, piece_bytes(model, destination, row_bytes));
     QV_TRY(qv_reserve(&stream->rows, wanted, 1));
     *bytes = at_most(wanted - stream->gathered, *bytes);
     memcpy((uint8_t *)stream->rows.data + stream->gathered, piece, *bytes);

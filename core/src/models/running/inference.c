@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/dropout_rule.h"
 #include "models/training/adapter.h"
 
 enum { DEFAULT_BATCH = 32, MAX_BATCH = 4096, LEAST_CHUNK = 4, MAX_CHUNK = 1 << 16 };
@@ -151,24 +150,32 @@ const int32_t *qv_next_sequence(qv_inference *inference, int32_t *length) {
     return ids;
 }
 
-/* Keys and values that other weights made are of no use to a new job. */
-static void drop_stale_cache(qv_inference *inference) {
-    const qv_model *model = inference->model;
-    const uint64_t state =
-        qv_branch_seed(qv_adapter_fingerprint(model->adapter), inference->revision);
-    if (state != inference->cached_state) qv_clear_cache(&inference->cache);
-    inference->cached_state = state;
+/* Keys and values that other weights made are of no use to a new job. Nor is a recorded step once
+ * an adapter has come or gone; but one that only has new values is read where it was. */
+static qv_status drop_stale_state(qv_context *context, qv_inference *inference) {
+    qv_adapter_summary adapter;
+    QV_TRY(qv_summarize_adapter(context, inference->model, &adapter));
+    const bool is_revised = inference->cached_revision != inference->revision;
+    if (is_revised) qv_discard_recording(&inference->token_step.recording);
+    if (is_revised || inference->cached_fingerprint != adapter.fingerprint)
+        qv_clear_cache(&inference->cache);
+    inference->cached_revision = inference->revision;
+    inference->cached_fingerprint = adapter.fingerprint;
+    return QV_OK;
+}
+
+static qv_status step_entered_job(qv_context *context, qv_inference *inference) {
+    if (inference->revision != atomic_load(&inference->model->revision))
+        return QV_FAIL(QV_ERROR_ARGUMENT, "the model's adapter was changed during this job");
+    if (!inference->has_stepped) QV_TRY(drop_stale_state(context, inference));
+    inference->has_stepped = true;
+    return inference->step(context, inference);
 }
 
 static qv_status step_job(qv_context *context, qv_inference *inference) {
     qv_model *model = inference->model;
     QV_TRY(qv_enter_model(model));
-    if (!inference->has_stepped) drop_stale_cache(inference);
-    inference->has_stepped = true;
-    const qv_status status =
-        inference->revision == atomic_load(&model->revision)
-            ? inference->step(context, inference)
-            : QV_FAIL(QV_ERROR_ARGUMENT, "the model's adapter was changed during this job");
+    const qv_status status = step_entered_job(context, inference);
     qv_leave_model(model);
     return status;
 }

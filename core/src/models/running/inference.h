@@ -32,9 +32,11 @@ struct qv_inference {
     qv_step_table table;
     qv_token_step token_step;
 
-    unsigned revision;     /* the model's, when the job began */
-    bool has_stepped;      /* since then */
-    uint64_t cached_state; /* of the weights and the adapter that filled the cache */
+    unsigned revision; /* the model's, when the job began */
+    bool has_stepped;  /* since then */
+    /* Of the weights and the adapter that filled the cache, and that the step was recorded with. */
+    unsigned cached_revision;
+    uint64_t cached_fingerprint;
 
     qv_job_step *step;
     qv_id_lists input; /* a copy, and then only the sequences that haven't begun */

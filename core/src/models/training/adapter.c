@@ -71,11 +71,7 @@ qv_status qv_expect_trainable(const qv_context *context, const qv_model *model) 
         return QV_FAIL(QV_ERROR_ARGUMENT,
                        "a %s model has experts, so no adapters or loss here; train it with PEFT",
                        model->config.architecture);
-    QV_TRY(qv_check_reach(context, "the model", model->device));
-    if (context->backends[model->device.kind].backend->lora) return QV_OK;
-    return QV_FAIL(QV_ERROR_UNAVAILABLE,
-                   "adapters and the loss have no kernels for %s; load the model on the CPU",
-                   qv_device_text(model->device).chars);
+    return qv_check_reach(context, "the model", model->device);
 }
 
 qv_status qv_adapt_part(qv_context *context, const qv_model *model, size_t part, int32_t rank,
@@ -213,18 +209,45 @@ const char *qv_model_adapter_config(const qv_model *model) {
     return model && model->adapter ? model->adapter->config.chars : NULL;
 }
 
-uint64_t qv_adapter_fingerprint(const qv_adapter *adapter) {
-    uint64_t hash = 0;
-    for (size_t i = 0; adapter && i < adapter->matrix_count; i++) {
+static qv_status run_digest(qv_operation *op, const void *args) {
+    return QV_DISPATCH(op, digest, args);
+}
+
+/* `arrays` and `digests` have room for each of the adapter's matrices. */
+static qv_status read_digests(qv_context *context, const qv_model *model, qv_float_array *arrays,
+                              qv_digest *digests) {
+    const qv_adapter *adapter = model->adapter;
+    const int64_t bytes = (int64_t)(adapter->matrix_count * sizeof *digests);
+    for (size_t i = 0; i < adapter->matrix_count; i++) {
         const qv_tensor *tensor = adapter->matrices[i].tensor;
-        const char *bytes = tensor->data;
-        uint64_t sum = 0; /* of terms that don't wait for one another */
-        for (int64_t at = 0; at < tensor->count; at++) {
-            uint32_t bits;
-            memcpy(&bits, bytes + at * (int64_t)sizeof bits, sizeof bits);
-            sum += qv_branch_seed((uint64_t)at << 32 | bits, 0);
-        }
-        hash = qv_branch_seed(hash, sum);
+        arrays[i] = (qv_float_array){tensor->data, tensor->count};
     }
-    return hash;
+    qv_tensor *on_device;
+    QV_TRY(qv_create_uninitialized(context, model->device, QV_U8, 1, &bytes, &on_device));
+    const qv_digest_args args = {adapter->matrix_count, arrays, on_device->data};
+    qv_status status = qv_run_on(context, model->device, run_digest, &args);
+    if (status == QV_OK)
+        status = qv_transfer(context, model->device, args.digests, digests, (size_t)bytes, true);
+    qv_tensor_destroy(on_device);
+    return status;
+}
+
+qv_status qv_summarize_adapter(qv_context *context, const qv_model *model,
+                               qv_adapter_summary *summary) {
+    const qv_adapter *adapter = model->adapter;
+    *summary = (qv_adapter_summary){0};
+    if (!adapter) return QV_OK;
+    qv_float_array *arrays = calloc(adapter->matrix_count, sizeof *arrays);
+    qv_digest *digests = calloc(adapter->matrix_count, sizeof *digests);
+    const qv_status status =
+        arrays && digests ? read_digests(context, model, arrays, digests)
+                          : QV_FAIL(QV_ERROR_MEMORY, "no memory to read the adapter's values");
+    for (size_t i = 0; status == QV_OK && i < adapter->matrix_count; i++) {
+        summary->fingerprint = qv_branch_seed(summary->fingerprint, digests[i].sum);
+        if (digests[i].non_finite && !summary->non_finite)
+            summary->non_finite = &adapter->matrices[i];
+    }
+    free(digests);
+    free(arrays);
+    return status;
 }

@@ -22,7 +22,7 @@ struct qv_adapter {
     qv_builder config;
 };
 
-/* Refuses a model that can have no adapter or loss: an encoder, or one on a device without them. */
+/* Refuses a model that can have no adapter or loss: an encoder, or one with experts. */
 qv_status qv_expect_trainable(const qv_context *context, const qv_model *model);
 
 /* An adapter of no layer yet, for a model that can have one. It is freed in any case. */
@@ -56,8 +56,14 @@ qv_status qv_finish_adapter(qv_model *model, qv_adapter **adapter, qv_status sta
 
 qv_status qv_expect_adapter(const qv_model *model);
 
-/* Changes with any of the adapter's values, which the caller's optimizer writes unseen. It reads
- * them on the host. */
-uint64_t qv_adapter_fingerprint(const qv_adapter *adapter);
+/* What the adapter's values are now: the caller's optimizer writes them unseen. */
+typedef struct qv_adapter_summary {
+    uint64_t fingerprint;                /* changes with any of them; 0 without an adapter */
+    const qv_adapter_matrix *non_finite; /* the first with a NaN or an infinity, or NULL */
+} qv_adapter_summary;
+
+/* Waits for the model's device, if it has an adapter. */
+qv_status qv_summarize_adapter(qv_context *context, const qv_model *model,
+                               qv_adapter_summary *summary);
 
 #endif

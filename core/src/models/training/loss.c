@@ -92,13 +92,20 @@ static size_t cut_into_chunks(const loss_call *call) {
     return count;
 }
 
-static qv_status read_options(const qv_loss_options *given, qv_loss_options *options) {
+/* A GPU's backward pass decodes each weight once a chunk, which needs many rows not to show. A
+ * 32-bit address space, as in a browser, gets half a CPU's activations at a time. */
+static int32_t default_chunk(const qv_model *model) {
+    if (qv_on_gpu(model->device)) return 2048;
+    return sizeof(void *) < 8 ? 256 : 512;
+}
+
+static qv_status read_options(const qv_model *model, const qv_loss_options *given,
+                              qv_loss_options *options) {
     *options = qv_loss_defaults();
     QV_TRY(qv_read_struct("options", given, options, sizeof *options));
     QV_TRY(qv_check_amount("divisor", (double)options->divisor));
     QV_TRY(qv_check_amount("chunk_tokens", options->chunk_tokens));
-    /* A 32-bit address space, as in a browser, gets half the activations at a time. */
-    if (options->chunk_tokens == 0) options->chunk_tokens = sizeof(void *) < 8 ? 256 : 512;
+    if (options->chunk_tokens == 0) options->chunk_tokens = default_chunk(model);
     return qv_check_choice("options.recompute", (int)options->recompute, recompute_names);
 }
 
@@ -141,6 +148,15 @@ static qv_status add_gradients(loss_call *call, qv_tensor *const *gradients, siz
     return QV_OK;
 }
 
+/* What the summed loss's gradient is multiplied by. In f16, dividing by thousands of tokens would
+ * leave mostly zeros, so there the adapters' own gradients are divided instead, in f32. */
+static float scale_gradients(const loss_call *call, int64_t divisor) {
+    if (call->model->rules.dtype != QV_F16) return (float)(1.0 / (double)divisor);
+    for (size_t i = 0; call->parts && i < qv_part_total(call->model); i++)
+        call->parts[i].loss_scale = (float)divisor;
+    return 1;
+}
+
 static qv_status run(qv_context *context, loss_call *call, qv_loss *loss) {
     const qv_device device = call->model->device;
     measure(call);
@@ -157,7 +173,7 @@ static qv_status run(qv_context *context, loss_call *call, qv_loss *loss) {
                                call->chunks,
                                cut_into_chunks(call),
                                call->parts,
-                               (float)(1.0 / (double)divisor),
+                               scale_gradients(call, divisor),
                                call->options.accumulate,
                                call->options.recompute};
     float *losses = table_at(call, call->host).losses;
@@ -176,7 +192,7 @@ static qv_status run(qv_context *context, loss_call *call, qv_loss *loss) {
 static qv_status begin(qv_context *context, const qv_loss_options *options, qv_loss *loss,
                        loss_call *call) {
     QV_TRY(qv_expect_trainable(context, call->model));
-    QV_TRY(read_options(options, &call->options));
+    QV_TRY(read_options(call->model, options, &call->options));
     QV_TRY(qv_write_struct("loss", loss, &(qv_loss){0}, sizeof *loss)); /* checks its size */
     return qv_check_input(call->model, call->batch, "sequence", 0);
 }

@@ -7,7 +7,21 @@
 #include "ops/head_loss.h"
 
 /* Past this many bytes of activations, running each block twice is the better trade. */
-#define MOST_SAVED_BYTES (sizeof(void *) < 8 ? INT64_C(192) << 20 : INT64_C(1) << 30)
+static int64_t most_saved_bytes(const qv_model *model) {
+    if (qv_on_gpu(model->device)) return INT64_C(2) << 30;
+    return sizeof(void *) < 8 ? INT64_C(192) << 20 : INT64_C(1) << 30;
+}
+
+/* The room for any block's activations, in words. It keeps the next block's aligned. */
+static int64_t saved_words(const qv_model *model, int64_t rows) {
+    enum { UNIT = QV_SCRATCH_ALIGNMENT / 4 };
+    int64_t most = 0;
+    for (int32_t i = 0; i < model->config.layers; i++) {
+        const int64_t words = qv_saved_words(&model->rules, &model->blocks[i], rows);
+        if (words > most) most = words;
+    }
+    return qv_divide_up(most, UNIT) * UNIT;
+}
 
 /* One chunk's way through the model. */
 typedef struct chunk_run {
@@ -16,6 +30,7 @@ typedef struct chunk_run {
     int32_t first_trained; /* the first block with an adapter; past the last without gradients */
     void *inputs;          /* of each block from that one on, and then the last block's output */
     void *saved;           /* NULL: the backward pass recomputes */
+    int64_t words;         /* of each block there */
 } chunk_run;
 
 /* A block with its own copy of the parts, whose dropout is the chunk's. */
@@ -50,7 +65,7 @@ static qv_block_pass pass_through(const chunk_run *run, int32_t layer, trained_b
         room->parts[i].lora.seed = qv_branch_seed(room->parts[i].lora.seed, run->index);
     qv_attach_parts(&room->block, room->parts);
     pass.block = &room->block;
-    const int64_t before = (layer - run->first_trained) * qv_saved_words(pass.rules, batch->rows);
+    const int64_t before = (layer - run->first_trained) * run->words;
     if (run->saved) pass.saved = qv_advanced(run->saved, QV_I32, before);
     return pass;
 }
@@ -94,12 +109,12 @@ static qv_status run_chunk(qv_operation *op, const qv_loss_pass *pass, size_t in
     const qv_block_rules *rules = &model->rules;
     const qv_loss_chunk *chunk = &pass->chunks[index];
     const int32_t layers = model->config.layers, first = first_trained_block(pass);
-    const int64_t rows = chunk->batch.rows, words = qv_saved_words(rules, rows);
+    const int64_t rows = chunk->batch.rows, words = saved_words(model, rows);
     const bool saves = pass->recompute == QV_RECOMPUTE_AUTO
-                           ? 4 * words * (layers - first) <= MOST_SAVED_BYTES
+                           ? 4 * words * (layers - first) <= most_saved_bytes(model)
                            : pass->recompute == QV_RECOMPUTE_NEVER;
     const size_t held = op->scratch_held;
-    chunk_run run = {pass, index, first, NULL, NULL};
+    chunk_run run = {pass, index, first, NULL, NULL, words};
     run.inputs = qv_temporary(op, rules->dtype, first < layers ? layers - first + 1 : 2,
                               rows * rules->width);
     if (saves) run.saved = qv_temporary(op, QV_I32, layers - first, words);

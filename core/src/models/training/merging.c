@@ -52,25 +52,16 @@ static qv_status run_merge(qv_operation *op, const void *args) {
     return QV_OK;
 }
 
-/* A NaN would spoil whole rows of the weights for good. */
-static qv_status expect_finite(const qv_adapter *adapter) {
-    for (size_t i = 0; i < adapter->matrix_count; i++) {
-        const qv_tensor *tensor = adapter->matrices[i].tensor;
-        for (int64_t at = 0; at < tensor->count; at++)
-            if (!__builtin_isfinite(((const float *)tensor->data)[at]))
-                return QV_FAIL(QV_ERROR_ARGUMENT,
-                               "%s holds a NaN or an infinity, so it can't be merged",
-                               adapter->matrices[i].name);
-    }
-    return QV_OK;
-}
-
 static qv_status merge(qv_context *context, qv_model *model) {
     QV_TRY(qv_expect_adapter(model));
     QV_TRY(qv_expect_trainable(context, model));
-    QV_TRY(expect_finite(model->adapter));
+    qv_adapter_summary summary;
+    QV_TRY(qv_summarize_adapter(context, model, &summary));
+    if (summary.non_finite) /* it would spoil whole rows of the weights for good */
+        return QV_FAIL(QV_ERROR_ARGUMENT, "%s holds a NaN or an infinity, so it can't be merged",
+                       summary.non_finite->name);
     /* The same adapter merges to the same bits, and another one gets draws of its own. */
-    const merge_job job = {model, qv_adapter_fingerprint(model->adapter)};
+    const merge_job job = {model, summary.fingerprint};
     QV_TRY(qv_run_on(context, model->device, run_merge, &job));
     qv_install_adapter(model, NULL);
     return QV_OK;
