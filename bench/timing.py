@@ -42,7 +42,8 @@ def rotating(calls: Sequence[Callable[[], torch.Tensor]], reference: torch.Tenso
 
 
 @functools.cache
-def _capture_stream() -> torch.cuda.Stream:
+def capture_stream() -> torch.cuda.Stream:
+    """The stream that `replayed` records on."""
     return torch.cuda.Stream()
 
 
@@ -52,7 +53,7 @@ def replayed(calls: Sequence[Callable[[], torch.Tensor]], reference: torch.Tenso
         return rotating(calls, reference)
     graph = torch.cuda.CUDAGraph()
     torch.cuda.synchronize()
-    with torch.cuda.stream(_capture_stream()):
+    with torch.cuda.stream(capture_stream()):
         calls[0]()  # plans, workspaces and compiled code are made outside the capture
         torch.cuda.synchronize()
         gc.disable()  # collecting an older graph would break the capture

@@ -1,6 +1,8 @@
-/* The ops between a transformer's linear layers, and the choice of attention's kernels. */
+/* The ops between a transformer's linear layers, their gradients, and the choice of attention's
+ * kernels. */
 #include "kernels/transformer.h"
 
+#include "kernels/gradients.h"
 #include "ops/ops.h"
 
 qv_status qv_cuda_add(qv_call *call, const qv_add_args *args) {
@@ -13,8 +15,26 @@ qv_status qv_cuda_norm(qv_call *call, const qv_norm_args *args) {
     return QV_OK;
 }
 
+qv_status qv_cuda_norm_backward(qv_call *call, const qv_norm_backward_args *args) {
+    enum { SLABS_AN_SM = 4 };
+    if (args->columns == 0) return QV_OK;
+    const int64_t slabs = min64(args->rows, (int64_t)SLABS_AN_SM * qv_cuda_gpu(call).sm_count);
+    float *slab_sums =
+        args->grad_weight ? qv_scratch(call, slabs * args->columns, sizeof *slab_sums) : NULL;
+    if (args->rows > 0) QV_LAUNCH(call, qv_launch_norm_backward, args, slabs, slab_sums);
+    if (args->grad_weight)
+        QV_LAUNCH(call, qv_launch_add_slabs, slab_sums, slabs, args->columns, args->grad_weight,
+                  args->weight_dtype);
+    return QV_OK;
+}
+
 qv_status qv_cuda_rope(qv_call *call, const qv_rope_args *args) {
     QV_LAUNCH(call, qv_launch_rope, args);
+    return QV_OK;
+}
+
+qv_status qv_cuda_rope_backward(qv_call *call, const qv_rope_backward_args *args) {
+    if (args->turn.rows > 0) QV_LAUNCH(call, qv_launch_rope_backward, args);
     return QV_OK;
 }
 
@@ -35,22 +55,44 @@ static bool takes_tensor_cores(const qv_call *call, const qv_attention_args *arg
            args->head_size <= QV_MOST_MMA_HEAD_SIZE;
 }
 
-/* A copy, not another kernel, so that strides change no bit of the result. */
-static qv_status align_heads(qv_call *call, const qv_attention_args *args, int64_t rows,
-                             int64_t count, qv_heads *heads) {
-    if (rows == 0 || qv_heads_are_aligned(heads, args->dtype)) return QV_OK;
-    const int64_t size = args->head_size;
-    const qv_heads packed = {qv_scratch(call, rows * count * size, 2), count * size, size};
-    const qv_copy_args copy = {.source = heads->data,
-                               .destination = packed.data,
+/* An array of 16-bit heads, and the one that tensor cores use for it: itself, or packed scratch.
+ * That is a copy and not another kernel, so that strides change no bit of the result. */
+typedef struct staged_heads {
+    int64_t rows, count;
+    qv_heads given, used;
+    bool is_copy;
+} staged_heads;
+
+static staged_heads stage_heads(qv_call *call, const qv_attention_args *args, bool of_keys,
+                                qv_heads *heads) {
+    const int64_t rows = of_keys ? args->key_rows : args->query_rows;
+    const int64_t count = of_keys ? args->kv_heads : args->heads, size = args->head_size;
+    const bool is_copy = rows * count > 0 && !qv_heads_are_aligned(heads, args->dtype);
+    const qv_heads given = *heads;
+    if (is_copy) *heads = (qv_heads){qv_scratch(call, rows * count * size, 2), count * size, size};
+    return (staged_heads){rows, count, given, *heads, is_copy};
+}
+
+static qv_status copy_staged(qv_call *call, const qv_attention_args *args, staged_heads staged,
+                             bool is_output) {
+    if (!staged.is_copy) return QV_OK;
+    const qv_heads from = is_output ? staged.used : staged.given;
+    const qv_heads to = is_output ? staged.given : staged.used;
+    const qv_copy_args copy = {.source = from.data,
+                               .destination = to.data,
                                .source_dtype = args->dtype,
                                .destination_dtype = args->dtype,
                                .rank = 3,
-                               .shape = {rows, count, size},
-                               .source_strides = {heads->row_stride, heads->head_stride, 1},
-                               .destination_strides = {packed.row_stride, size, 1}};
-    *heads = packed;
+                               .shape = {staged.rows, staged.count, args->head_size},
+                               .source_strides = {from.row_stride, from.head_stride, 1},
+                               .destination_strides = {to.row_stride, to.head_stride, 1}};
     return qv_cuda_copy(call, &copy);
+}
+
+static qv_status align_inputs(qv_call *call, qv_attention_args *args) {
+    QV_TRY(copy_staged(call, args, stage_heads(call, args, false, &args->q), false));
+    QV_TRY(copy_staged(call, args, stage_heads(call, args, true, &args->k), false));
+    return copy_staged(call, args, stage_heads(call, args, true, &args->v), false);
 }
 
 static qv_prompt_kernel prompt_kernel(const qv_call *call, const qv_attention_args *args) {
@@ -111,12 +153,35 @@ qv_status qv_cuda_attention(qv_call *call, const qv_attention_args *given) {
         QV_TRY(fill_with_nan(call, args.log_sum_exp, heads * dtype_bytes(QV_F32)));
     }
     if (args.sequence_count == 0) return QV_OK;
-    if (tensor_cores) {
-        QV_TRY(align_heads(call, &args, args.query_rows, args.heads, &args.q));
-        QV_TRY(align_heads(call, &args, args.key_rows, args.kv_heads, &args.k));
-        QV_TRY(align_heads(call, &args, args.key_rows, args.kv_heads, &args.v));
-    }
+    if (tensor_cores) QV_TRY(align_inputs(call, &args));
     if (args.max_queries > 1) QV_TRY(attend_prompts(call, &args));
     if (args.max_queries == 1 || args.sequences) QV_TRY(attend_steps(call, &args, tensor_cores));
     return QV_OK;
+}
+
+qv_status qv_cuda_attention_backward(qv_call *call, const qv_attention_backward_args *args) {
+    qv_attention_backward_job job = {.args = *args};
+    qv_attention_args *forward = &job.args.forward;
+    const int64_t query_heads = forward->query_rows * forward->heads;
+    if (query_heads == 0 && forward->key_rows * forward->kv_heads == 0) return QV_OK;
+    job.row_terms = qv_scratch(call, 2 * query_heads, sizeof *job.row_terms);
+    job.query_spans =
+        qv_scratch(call, ceil_div(forward->query_rows, QV_SPAN_ROWS), sizeof *job.query_spans);
+    job.key_spans =
+        qv_scratch(call, ceil_div(forward->key_rows, QV_SPAN_ROWS), sizeof *job.key_spans);
+    if (query_heads == 0) forward->sequence_count = 0; /* which leaves the keys zeros */
+    QV_LAUNCH(call, qv_launch_prepare_attention_backward, &job);
+    if (!takes_tensor_cores(call, forward)) {
+        QV_LAUNCH(call, qv_launch_plain_attention_backward, &job);
+        return QV_OK;
+    }
+    QV_TRY(align_inputs(call, forward));
+    QV_TRY(copy_staged(call, forward, stage_heads(call, forward, false, &job.args.grad_y), false));
+    const staged_heads grad_q = stage_heads(call, forward, false, &job.args.grad_q);
+    const staged_heads grad_k = stage_heads(call, forward, true, &job.args.grad_k);
+    const staged_heads grad_v = stage_heads(call, forward, true, &job.args.grad_v);
+    QV_LAUNCH(call, qv_cuda_kernels(call)->attention.backward, &job);
+    QV_TRY(copy_staged(call, forward, grad_q, true));
+    QV_TRY(copy_staged(call, forward, grad_k, true));
+    return copy_staged(call, forward, grad_v, true);
 }

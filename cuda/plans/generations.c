@@ -44,7 +44,8 @@ static const qv_kernel_set turing = {
     .product = {QV_TAKES_F16, QV_MMA_DEPTH_STEP, true, run_turing_product},
     .attention = {QV_TAKES_F16,
                   {QV_MMA_BLOCK_ROWS, qv_launch_turing_prompt},
-                  {QV_MMA_BLOCK_ROWS, qv_launch_turing_prompt}},
+                  {QV_MMA_BLOCK_ROWS, qv_launch_turing_prompt},
+                  qv_launch_turing_attention_backward},
     .prefers_own_igemm = true,
 };
 
@@ -58,7 +59,8 @@ static const qv_kernel_set ampere = {
     .product = {QV_TAKES_16_BIT, QV_MMA_DEPTH_STEP, true, run_ampere_product},
     .attention = {QV_TAKES_16_BIT,
                   {QV_MMA_BLOCK_ROWS, qv_launch_ampere_prompt},
-                  {QV_MMA_BLOCK_ROWS, qv_launch_ampere_prompt}},
+                  {QV_MMA_BLOCK_ROWS, qv_launch_ampere_prompt},
+                  qv_launch_ampere_attention_backward},
 };
 
 static const qv_dense_kernel hopper_dense = {qv_plan_hopper_dense, qv_launch_hopper_dense,
@@ -77,7 +79,8 @@ static const qv_kernel_set hopper = {
     .product = {QV_TAKES_16_BIT, 1, false, run_hopper_product},
     .attention = {QV_TAKES_16_BIT,
                   {QV_MMA_BLOCK_ROWS, qv_launch_ampere_prompt},
-                  {QV_HOPPER_BLOCK_ROWS, qv_launch_hopper_prompt}},
+                  {QV_HOPPER_BLOCK_ROWS, qv_launch_hopper_prompt},
+                  qv_launch_hopper_attention_backward},
     .dense = &hopper_dense,
 };
 

@@ -4,6 +4,7 @@
 
 #include "backend/call.h"
 #include "kernels/dense.h"
+#include "kernels/gradients.h"
 #include "kernels/int8.h"
 #include "kernels/transformer.h"
 
@@ -48,6 +49,7 @@ typedef struct qv_prompt_kernel {
 typedef struct qv_attention_kernels {
     unsigned dtypes;               /* that the tensor cores take */
     qv_prompt_kernel small, large; /* by their blocks */
+    cudaError_t (*backward)(const qv_gpu *gpu, const qv_attention_backward_job *job);
 } qv_attention_kernels;
 
 typedef struct qv_kernel_set {

@@ -2,9 +2,7 @@
 #include "fixtures/draw.h"
 #include "reference/attention.h"
 
-PROPERTY_ON(ON_CPU_TIERS, rms_norm_backward, "rms_norm_backward") {
-    const qv_dtype dtype = draw_float_type();
-    const int64_t width = draw_size(1100), rows = draw_size(40);
+static void check_norm(qv_dtype dtype, int64_t rows, int64_t width) {
     const double size = dtype != QV_F16 && one_in(4) ? 1e25 : 1; /* whose squares overflow */
     array *s = gaussian(dtype, SHAPE(rows, width), size), *grad_y = gaussian(dtype, s->shape, 1);
     array *weight = draw_bias("weight", width);
@@ -35,7 +33,22 @@ PROPERTY_ON(ON_CPU_TIERS, rms_norm_backward, "rms_norm_backward") {
     if (weight) expect_close("grad_weight", grad_weight, wanted_weight);
 }
 
-PROPERTY_ON(ON_CPU_TIERS, rope_backward, "rope_backward") {
+PROPERTY(rms_norm_backward, "rms_norm_backward") {
+    const qv_dtype dtype = draw_float_type();
+    const int64_t width = draw_size(1100);
+    check_norm(dtype, draw_size(40), width);
+}
+
+/* A GPU holds only so much of a row in registers, and gives a block several of many rows. */
+TEST(the_norms_gradients_take_long_rows_and_many) {
+    static const int64_t sizes[][2] = {{3, 4096}, {2, 9000}, {2, 9001}, {1500, 24}, {1500, 9}};
+    for (size_t i = 0; i < COUNT(sizes); i++)
+        EACH_FLOAT(dtype)
+            CASE("%d by %d, %s", (int)sizes[i][0], (int)sizes[i][1], qv_dtype_name(dtype))
+                check_norm(dtype, sizes[i][0], sizes[i][1]);
+}
+
+PROPERTY(rope_backward, "rope_backward") {
     const int64_t size = 1 + draw_size(255), rows = draw_size(20), heads = draw_size(5);
     const int64_t pairs = one_in(2) ? size / 2 : draw_size(size / 2);
     array *grad_y = gaussian(draw_float_type(), SHAPE(rows, heads, size), 1);
@@ -109,10 +122,25 @@ static void add_sequence(const attention_call *call, qv_sequence sequence, matri
     }
 }
 
-static void check_attention(const attention_call *call) {
-    array *q = call->q, *k = call->k, *y = zeros_like(q), *grad_y = gaussian(q->dtype, q->shape, 1);
+typedef struct attention_gradients {
+    array *q, *k, *v;
+} attention_gradients;
+
+static attention_gradients run_both_passes(const attention_call *call, array *grad_y) {
+    array *q = call->q, *k = call->k, *y = zeros_like(q);
     array *log_sum_exp = zeros(QV_F32, without_last(q->shape));
-    array *grad_q = zeros_like(q), *grad_k = zeros_like(k), *grad_v = zeros_like(k);
+    const attention_gradients grad = {zeros_like(q), zeros_like(k), zeros_like(k)};
+    RUN(qv_attention(context, in(q), in(k), in(call->v), in(call->sequences), &call->options,
+                     out(y), out(log_sum_exp)));
+    RUN(qv_attention_backward(context, in(grad_y), in(q), in(k), in(call->v), in(call->sequences),
+                              in(y), in(log_sum_exp), &call->options, out(grad.q), out(grad.k),
+                              out(grad.v)));
+    return grad;
+}
+
+static void check_attention(const attention_call *call) {
+    const array *q = call->q, *k = call->k;
+    array *grad_y = gaussian(q->dtype, q->shape, 1);
     head_gradients wanted = {new_matrix(q->rows, q->columns), new_matrix(k->rows, k->columns),
                              new_matrix(k->rows, k->columns)};
     const qv_sequence whole = {0, (int32_t)q->shape.sizes[0], 0, (int32_t)k->shape.sizes[0]};
@@ -121,14 +149,10 @@ static void check_attention(const attention_call *call) {
                      to_matrix(grad_y), wanted);
     /* A row that sees one key has no gradient but its rounding, on the scale of the others'. */
     wanted.q.typical = wanted.k.typical = wanted.v.typical = 1;
-    RUN(qv_attention(context, in(q), in(k), in(call->v), in(call->sequences), &call->options,
-                     out(y), out(log_sum_exp)));
-    RUN(qv_attention_backward(context, in(grad_y), in(q), in(k), in(call->v), in(call->sequences),
-                              in(y), in(log_sum_exp), &call->options, out(grad_q), out(grad_k),
-                              out(grad_v)));
-    expect_close("grad_q", grad_q, wanted.q);
-    expect_close("grad_k", grad_k, wanted.k);
-    expect_close("grad_v", grad_v, wanted.v);
+    const attention_gradients grad = run_both_passes(call, grad_y);
+    expect_close("grad_q", grad.q, wanted.q);
+    expect_close("grad_k", grad.k, wanted.k);
+    expect_close("grad_v", grad.v, wanted.v);
 }
 
 static attention_call random_call(qv_dtype dtype, shape queries, int64_t keys, int64_t kv_heads) {
@@ -137,7 +161,7 @@ static attention_call random_call(qv_dtype dtype, shape queries, int64_t keys, i
                             gaussian(dtype, cache, 1), NULL, qv_attention_defaults()};
 }
 
-PROPERTY_ON(ON_CPU_TIERS, attention_backward, "attention_backward") {
+PROPERTY(attention_backward, "attention_backward") {
     const int64_t size = one_in(2) ? 32 << random_below(2) : 1 + draw_size(255);
     const int64_t kv_heads = 1 + random_below(2), heads = kv_heads * (1 + random_below(3));
     const int64_t queries = draw_size(target.small ? 12 : 50), keys = draw_size(80);
@@ -158,7 +182,7 @@ PROPERTY_ON(ON_CPU_TIERS, attention_backward, "attention_backward") {
     check_attention(&call);
 }
 
-TEST_ON(ON_CPU_TIERS, attentions_gradients_span_many_tiles) {
+TEST(attentions_gradients_span_many_tiles) {
     const int64_t rows = target.small ? 140 : 300;
     for (int32_t window = 0; window <= 70; window += 70)
         CASE("window %d", window) {
@@ -166,5 +190,57 @@ TEST_ON(ON_CPU_TIERS, attentions_gradients_span_many_tiles) {
             call.options.causal = true;
             call.options.window = window;
             check_attention(&call);
+        }
+}
+
+/* Sequences start anywhere within a GPU's blocks of rows, and come back to keys that others had. */
+TEST_ON(ON_GPUS, attentions_gradients_cross_blocks_and_sequences) {
+    static const qv_sequence table[] = {{0, 150, 0, 150},    {150, 1, 150, 1}, {155, 70, 160, 200},
+                                        {225, 45, 100, 30},  {270, 0, 0, 360}, {270, 9, 5, 0},
+                                        {279, 140, 120, 190}};
+    static const qv_dtype dtypes[] = {QV_F32, QV_F16, QV_BF16, QV_F16, QV_F16, QV_BF16};
+    static const int64_t sizes[] = {24, 64, 72, 128, 160};
+    for (size_t i = 0; i < COUNT(sizes); i++)
+        for (int kind = 0; kind < 6; kind++)
+            CASE("D=%d kind %d", (int)sizes[i], kind) {
+                if (target.small && (kind != 1 || sizes[i] % 64 != 0)) continue;
+                attention_call call = random_call(dtypes[kind], SHAPE(421, 4, sizes[i]), 390, 2);
+                call.sequences = kind < 4 ? table_of(table, COUNT(table)) : NULL;
+                call.options.causal = kind % 3 != 0;
+                call.options.window = kind == 2 || kind == 3 ? 75 : 0;
+                check_attention(&call);
+            }
+}
+
+static array *sequence_rows(const array *heads, int64_t first, int64_t count) {
+    const int64_t each = heads->shape.sizes[1];
+    return reshaped(rows_of(heads, first * each, count * each), SHAPE(count, each, heads->columns));
+}
+
+TEST(a_sequences_gradients_owe_no_bit_to_its_neighbours_nor_to_their_nans) {
+    enum { FIRST = 37, ROWS = 100, ALL = FIRST + ROWS + 9 };
+    static const qv_sequence table[] = {
+        {0, FIRST, 0, FIRST}, {FIRST, ROWS, FIRST, ROWS}, {FIRST + ROWS, 5, FIRST + ROWS, 5}};
+    EACH_FLOAT(dtype)
+        CASE("%s", qv_dtype_name(dtype)) {
+            attention_call call = random_call(dtype, SHAPE(ALL, 2, 16), ALL, 1);
+            array *grad_y = gaussian(dtype, call.q->shape, 1);
+            array *const inputs[] = {call.q, call.k, call.v, grad_y};
+            for (size_t i = 0; i < COUNT(inputs); i++)
+                for (int64_t row = 0; row < inputs[i]->rows; row++) {
+                    const int64_t token = row / inputs[i]->shape.sizes[1];
+                    if (token < FIRST || token >= FIRST + ROWS) fill_row(inputs[i], row, NAN);
+                }
+            call.options.causal = true;
+            const attention_call alone = {sequence_rows(call.q, FIRST, ROWS),
+                                          sequence_rows(call.k, FIRST, ROWS),
+                                          sequence_rows(call.v, FIRST, ROWS), NULL, call.options};
+            call.sequences = table_of(table, COUNT(table));
+            const attention_gradients grad = run_both_passes(&call, grad_y);
+            const attention_gradients wanted =
+                run_both_passes(&alone, sequence_rows(grad_y, FIRST, ROWS));
+            expect_equal("grad_q", sequence_rows(grad.q, FIRST, ROWS), to_matrix(wanted.q));
+            expect_equal("grad_k", sequence_rows(grad.k, FIRST, ROWS), to_matrix(wanted.k));
+            expect_equal("grad_v", sequence_rows(grad.v, FIRST, ROWS), to_matrix(wanted.v));
         }
 }

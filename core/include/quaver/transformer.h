@@ -3,7 +3,7 @@
  * They compute in f32 and round once. Heads may be views, of a joined product or of a cache: with a
  * packed last dimension they aren't copied. Positions, slots and sequences are tensors, so that one
  * recorded CUDA graph serves every token. A GPU can't refuse their values without a wait, so each
- * contract says what a bad one does. The three backward passes run on the CPU only.
+ * contract says what a bad one does.
  */
 #ifndef QUAVER_TRANSFORMER_H
 #define QUAVER_TRANSFORMER_H

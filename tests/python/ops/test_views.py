@@ -14,8 +14,7 @@ SIZES = 0, 1, 2, 3, 7, 16, 33, 70
 FLOATS = torch.float32, torch.float16, torch.bfloat16
 ACTIVATIONS = "relu", "gelu", "gelu_approx", "sqrelu", "silu", "swiglu"
 LAYOUTS = "row", "col32", "col_turing", "col_ampere"
-CPU_ONLY = {"choose_experts", "experts", "experts_backward", "head_loss", "head_loss_with_grad"}
-CPU_ONLY |= {f"{op}_backward" for op in ("attention", "rms_norm", "rope")}
+CPU_ONLY = {"choose_experts", "experts", "experts_backward"}
 METHODS = "adam", "lamb", "lars", "lion", "sgd", "rmsprop", "adagrad", "ademamix"
 
 

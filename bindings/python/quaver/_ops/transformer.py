@@ -1,6 +1,6 @@
 """What stands between a transformer's linear layers, and the choice of a token.
 
-Their gradients are ops of their own, on the CPU only. Indices, positions and counters are int32.
+Their gradients are ops of their own. Indices, positions and counters are int32.
 Heads may be views: with a packed last dimension they aren't copied.
 """
 
