@@ -54,7 +54,7 @@ def test_both_passes_follow_the_decoded_weight(coding, dtype, trainable):
     y.backward(grad_y := torch.randn_like(y))
     leaves = f64(x), f64(layer.dequantize()), f64(layer.bias)
     expected = ACTIVATIONS["swiglu"](nn.functional.linear(*leaves))
-    expected.backward(grad_y.double())
+    expected.backward(grad_y.cpu().double())
     assert y.dtype == dtype and error(y, expected) < TOLERANCE[dtype]
     for ours, theirs in zip((x, layer.weight, layer.bias), leaves, strict=True):
         assert not ours.requires_grad or error(ours.grad, theirs.grad) < 2 * TOLERANCE[dtype]
