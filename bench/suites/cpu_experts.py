@@ -1,73 +1,16 @@
-"""One of Qwen3-30B-A3B's expert blocks on the CPU, router included, through transformers."""
+"""One of Qwen3-30B-A3B's expert blocks on the CPU, called from Python."""
 
 from __future__ import annotations
 
-import copy
-import itertools
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 
-import quaver.torch as qt
-from bench.case import Case, Row, Settings, fastest, speedup
-from bench.timing import Contender, relative_error, time_in_turns
-from quaver import Format
-
-TOKENS = (1, 16, 512)
-ERROR_LIMITS: dict[Format, float] = {"int8": 0.04, "int8_rotated": 0.04, "nf4": 0.25}
-INPUTS = 16  # of different routing, so that the weights come from memory and not from a cache
-
-
-def _block(settings: Settings) -> Any:
-    from transformers.models.qwen3_moe import modeling_qwen3_moe as qwen
-    from transformers.models.qwen3_moe.configuration_qwen3_moe import Qwen3MoeConfig
-
-    kind: Any = Qwen3MoeConfig
-    config = kind(
-        hidden_size=settings.size(2048),
-        moe_intermediate_size=settings.size(768),
-        num_experts=settings.size(128),
-        num_experts_per_tok=8,
-        norm_topk_prob=True,
-        experts_implementation="grouped_mm",
-    )
-    block = qwen.Qwen3MoeSparseMoeBlock(config).eval().requires_grad_(False)
-    torch.nn.init.normal_(block.gate.weight, std=0.02)
-    for stack in block.experts.parameters():
-        drawn = 0.02 * torch.randn(stack.shape[1:])
-        for index, matrix in enumerate(stack):
-            matrix.copy_(drawn.roll(index, 0))
-    return block
-
-
-def _sharing_weights(block: Any) -> Any:
-    return copy.deepcopy(block, {id(each): each for each in block.parameters()})
-
-
-def _contender(block: Any, inputs: torch.Tensor, reference: torch.Tensor) -> Contender:
-    cycle = itertools.cycle(inputs)
-    return Contender(lambda: block(next(cycle)), relative_error(block(inputs[0]), reference))
-
-
-def _rows(settings: Settings) -> Iterator[Row]:
-    block = _block(settings)
-    eager = _sharing_weights(block)
-    eager.experts.config._experts_implementation = "eager"
-    peers = {"f32 grouped_mm": block, "f32 eager": eager}
-    ours = {name: qt.quantize_(_sharing_weights(block), format=name) for name in ERROR_LIMITS}
-    for tokens in TOKENS:
-        inputs = torch.randn(INPUTS, 1, settings.size(tokens), block.experts.hidden_dim)
-        reference = block(inputs[0])
-        blocks = (*peers.items(), *ours.items())
-        contenders = {name: _contender(each, inputs, reference) for name, each in blocks}
-        results = time_in_turns(settings, contenders)
-        peer = fastest(results[name] for name in peers)
-        for name, limit in ERROR_LIMITS.items():
-            yield speedup(f"{name}/tokens={tokens}", results[name], peer).checked(limit)
+from bench.case import Case, Settings
+from bench.suites.expert_block import rows
 
 
 def cases(settings: Settings) -> Iterator[Case]:
     """Three formats at three numbers of tokens, which share the 2.4 GB of float weights."""
-    yield Case("qwen3-30b-a3b", partial(_rows, settings))
+    yield Case("qwen3-30b-a3b", partial(rows, settings, torch.float32, (1, 16, 512)))

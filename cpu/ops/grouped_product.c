@@ -54,12 +54,25 @@ static void multiply_floats(qv_call *call, const qv_grouped_product_args *args, 
                                                .residual = args->adds_to_y ? output.y : NULL});
 }
 
+static const void *input_of(qv_call *call, const qv_grouped_product_args *args, run rows) {
+    const int64_t depth = args->backward ? args->stack.n : args->stack.k;
+    if (!args->x_by_token) return qv_element(args->x, args->x_dtype, rows.first * depth);
+    const size_t row_bytes = (size_t)(depth * qv_element_bytes(args->x_dtype));
+    void *gathered = qv_scratch(call, rows.count, row_bytes);
+    for (int64_t i = 0; !call->sizing && i < rows.count; i++) {
+        const int64_t token = args->choices.row_tokens[rows.first + i];
+        memcpy(qv_element(gathered, args->x_dtype, i * depth),
+               qv_element(args->x, args->x_dtype, token * depth), row_bytes);
+    }
+    return gathered;
+}
+
 static qv_status multiply_run(qv_call *call, const void *job, run rows) {
     const qv_grouped_product_args *args = job;
     const qv_stack *stack = &args->stack;
     const qv_int8_options *options = &args->options;
     const int64_t n = stack->n, k = stack->k, depth = args->backward ? n : k;
-    const void *x = qv_element(args->x, args->x_dtype, rows.first * depth);
+    const void *x = input_of(call, args, rows);
     const qv_layer_output output = {
         .activation = options->activation,
         .y = qv_element(args->y, args->y_dtype, rows.first * y_width(args)),
@@ -106,7 +119,17 @@ static void zero_unrouted_rows(const qv_choices *choices, void *matrix, qv_dtype
            (size_t)(count * width * qv_element_bytes(dtype)));
 }
 
+static qv_status multiply_row_by_row(qv_call *call, const qv_grouped_product_args *args) {
+    const size_t scratch_mark = call->scratch_used;
+    for (int64_t row = 0; row < args->choices.tokens; row++) {
+        QV_TRY(multiply_run(call, args, (run){0, row, 1}));
+        call->scratch_used = scratch_mark;
+    }
+    return QV_OK;
+}
+
 qv_status qv_cpu_grouped_product(qv_call *call, const qv_grouped_product_args *args) {
+    if (!args->choices.starts) return multiply_row_by_row(call, args);
     for (int64_t expert = 0; expert < args->choices.experts; expert++)
         QV_TRY(each_run(call, &args->choices, expert, multiply_run, args));
     if (call->sizing || args->adds_to_y) return QV_OK;

@@ -31,6 +31,7 @@ typedef struct qv_rotated_transpose {
     int64_t pitch;
     float *scales;     /* [k] */
     uint32_t *largest; /* [k] zeros, as scratch */
+    int64_t further;   /* matrices that follow the first, in each of the arrays */
 } qv_rotated_transpose;
 
 QV_LAUNCHER qv_launch_transpose_rotated(const qv_gpu *gpu, const qv_rotated_transpose *job);

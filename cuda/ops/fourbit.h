@@ -12,4 +12,8 @@ qv_status qv_cuda_bind_fourbit(qv_call *call, const qv_fourbit_weight *parts,
 qv_status qv_cuda_bind_foreign(qv_call *call, const qv_fourbit_weight *parts,
                                qv_foreign_weight *weight);
 
+/* Gives `layer` the decoded weight in the rotated format, in scratch. */
+qv_status qv_cuda_widen_fourbit(qv_call *call, const qv_fourbit_weight *parts,
+                                qv_int8_layer *layer);
+
 #endif

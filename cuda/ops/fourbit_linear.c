@@ -47,9 +47,11 @@ qv_status qv_cuda_fourbit_linear(qv_call *call, const qv_fourbit_linear_args *ar
     return run_in_steps(call, layer);
 }
 
-/* The gradient of the rotated layer over the decoded weight. */
-static qv_status gradient_by_integers(qv_call *call, const qv_foreign_gradient *job) {
-    const int64_t n = job->weight.n, k = job->weight.k, step = ceil_div(n, WIDENING_PIECES);
+qv_status qv_cuda_widen_fourbit(qv_call *call, const qv_fourbit_weight *parts,
+                                qv_int8_layer *layer) {
+    qv_foreign_weight weight;
+    QV_TRY(qv_cuda_bind_foreign(call, parts, &weight));
+    const int64_t n = weight.n, k = weight.k, step = ceil_div(n, WIDENING_PIECES);
     int8_t *codes = qv_scratch(call, n * k, 1);
     float *scales = qv_scratch(call, n, sizeof(float));
     const size_t mark = call->scratch_used;
@@ -63,14 +65,19 @@ static qv_status gradient_by_integers(qv_call *call, const qv_foreign_gradient *
                                             .codes = qv_element_at(codes, QV_I8, top * k),
                                             .scales = qv_element_at(scales, QV_F32, top),
                                             .rotated = true};
-        QV_LAUNCH(call, qv_launch_decode_window, &job->weight, &window, NULL, QV_F32, piece);
+        QV_LAUNCH(call, qv_launch_decode_window, &weight, &window, NULL, QV_F32, piece);
         QV_TRY(qv_cuda_int8_quantize_rows(call, &rows));
     }
     call->scratch_used = mark;
-    const qv_int8_backward_input_args widened = {{job->dtype, job->m, n, k, codes, scales, true},
-                                                 QV_INT8_BACKWARD_INT8,
-                                                 job->grad_z,
-                                                 job->grad_x};
+    *layer = (qv_int8_layer){layer->dtype, layer->m, n, k, codes, scales, true};
+    return QV_OK;
+}
+
+/* The gradient of the rotated layer over the decoded weight. */
+static qv_status gradient_by_integers(qv_call *call, const qv_foreign_gradient *job) {
+    qv_int8_backward_input_args widened = {
+        {.dtype = job->dtype, .m = job->m}, QV_INT8_BACKWARD_INT8, job->grad_z, job->grad_x};
+    QV_TRY(qv_cuda_widen_fourbit(call, &job->weight.fourbit.parts, &widened.layer));
     return qv_cuda_int8_backward_input(call, &widened);
 }
 

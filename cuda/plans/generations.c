@@ -37,6 +37,7 @@ static qv_status run_hopper_product(qv_call *call, const qv_scaled_product *prod
 
 static const qv_kernel_set turing = {
     .needs = {.arch = 75},
+    .grouped = {qv_launch_grouped_mma_floats, qv_launch_grouped_turing_codes},
     .weight_only = {{QV_SMALL_BATCH_ROWS, QV_TAKES_F16, true, qv_launch_small_batch},
                     {QV_FEW_ROWS, TAKES_ANY_FLOAT, false, qv_launch_few_rows}},
     .weight_only_rows = 32,
@@ -52,6 +53,7 @@ static const qv_kernel_set turing = {
 static const qv_kernel_set ampere = {
     .needs = {.arch = 80},
     .older = &turing,
+    .grouped = {qv_launch_grouped_mma_floats, qv_launch_grouped_ampere_codes},
     .weight_only = {{QV_SMALL_BATCH_ROWS, QV_TAKES_16_BIT, true, qv_launch_small_batch},
                     {QV_FEW_ROWS, TAKES_ANY_FLOAT, false, qv_launch_few_rows}},
     .weight_only_rows = 32,
@@ -69,6 +71,7 @@ static const qv_dense_kernel hopper_dense = {qv_plan_hopper_dense, qv_launch_hop
 static const qv_kernel_set hopper = {
     .needs = {.arch = 90, .has_wgmma = true},
     .older = &ampere,
+    .grouped = {qv_launch_grouped_hopper_floats, qv_launch_grouped_ampere_codes},
     /* Up to 16 rows, loading x straight into registers beats staging it by TMA. */
     .weight_only = {{16, QV_TAKES_16_BIT, true, qv_launch_small_batch},
                     {QV_HOPPER_BATCH_ROWS, QV_TAKES_16_BIT, true, qv_launch_hopper_weight_only},

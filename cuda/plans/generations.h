@@ -4,6 +4,7 @@
 
 #include "backend/call.h"
 #include "kernels/dense.h"
+#include "kernels/experts.h"
 #include "kernels/gradients.h"
 #include "kernels/int8.h"
 #include "kernels/transformer.h"
@@ -52,6 +53,13 @@ typedef struct qv_attention_kernels {
     cudaError_t (*backward)(const qv_gpu *gpu, const qv_attention_backward_job *job);
 } qv_attention_kernels;
 
+typedef cudaError_t (*qv_grouped_kernel)(const qv_gpu *gpu, const qv_grouped_job *job);
+
+/* The grouped product in tiles, by what x is. */
+typedef struct qv_grouped_kernels {
+    qv_grouped_kernel floats, codes;
+} qv_grouped_kernels;
+
 typedef struct qv_kernel_set {
     qv_loaded_code needs;
     const struct qv_kernel_set *older;    /* for a build that lacks that code */
@@ -60,6 +68,7 @@ typedef struct qv_kernel_set {
     int64_t weight_only_products;         /* and for any rows, up to this m n k */
     int64_t rotated_few_rows;             /* up to here, that kernel beats `product` */
     qv_product_kernel product;
+    qv_grouped_kernels grouped;
     qv_attention_kernels attention;
     bool prefers_own_igemm;       /* to cuBLASLt's, for a bare int8 product */
     const qv_dense_kernel *dense; /* NULL: cuBLASLt and a pass */

@@ -113,7 +113,7 @@ static void check_experts(const experts *net) {
     CASE("recomputed") expect_same_results(run_experts(net, false), got);
 }
 
-TEST_ON(ON_CPU_TIERS, both_passes_follow_their_formulas) {
+TEST(both_passes_follow_their_formulas) {
     const mixture_size sizes[] = {{SHAPE(1), 2, 4, 64, 32, 0, 0},
                                   {SHAPE(2, 9), 3, 5, 35, 18, 3, 2},
                                   {SHAPE(70), 2, 3, 48, 40, 0, 8},
@@ -127,7 +127,7 @@ TEST_ON(ON_CPU_TIERS, both_passes_follow_their_formulas) {
                 }
 }
 
-TEST_ON(ON_CPU_TIERS, one_expert_may_get_every_token_and_all_may_get_none) {
+TEST(one_expert_may_get_every_token_and_all_may_get_none) {
     const mixture_size size = {SHAPE(530), 2, 3, 16, 8, 2, 2};
     for (int64_t index = 1; index <= size.experts; index++)
         CASE("all choices are %d", (int)index) {
@@ -137,44 +137,151 @@ TEST_ON(ON_CPU_TIERS, one_expert_may_get_every_token_and_all_may_get_none) {
         }
 }
 
-TEST_ON(ON_CPU_TIERS, rows_may_be_wider_than_a_span) {
+TEST(rows_may_be_wider_than_a_span) {
     const experts wide = new_experts((mixture_size){SHAPE(3), 2, 2, 1030, 8, 0, 0}, 0, QV_F32);
     const experts deep = new_experts((mixture_size){SHAPE(3), 2, 2, 8, 1030, 0, 0}, 0, QV_F32);
     check_experts(&wide);
     check_experts(&deep);
 }
 
-/* That checks the paths which quantize x or the gradient, to the bit. */
-TEST_ON(ON_CPU_TIERS, an_expert_gives_the_bits_of_an_mlp_over_its_rows) {
-    const mixture_size size = {SHAPE(20), 1, 3, 128, 64, 0, 0};
-    EACH_STACKED_FORMAT(format) {
-        experts net = new_experts(size, format, QV_F32);
-        net.indices = filled(QV_I32, net.indices->shape, 2);
-        net.weights = filled(QV_F32, net.indices->shape, 1);
-        qv_int8_options options = qv_int8_defaults();
-        options.activation = QV_ACTIVATION_SWIGLU;
-        net.options.mode = options.mode;
-        qv_weight *gate_up = NULL, *down = NULL;
-        MUST(qv_weight_view_rows(net.gate_up.weight, 4 * size.inner, 2 * size.inner, &gate_up));
-        keep_weight(gate_up);
-        MUST(qv_weight_view_rows(net.down.weight, 2 * size.width, size.width, &down));
-        keep_weight(down);
-        for (int backward = 0; backward <= QV_INT8_BACKWARD_INT8; backward++) {
-            net.options.backward = options.backward = (qv_int8_backward)backward;
-            array *y = zeros_like(net.x), *grad_x = zeros_like(net.x);
-            RUN(qv_int8_mlp(context, in(net.x), gate_up, NULL, down, NULL, &options, out(y), NULL));
-            RUN(qv_int8_mlp_backward(context, in(net.grad_y), in(net.x), gate_up, NULL, down, NULL,
-                                     &options, out(grad_x), NULL, NULL));
-            const results got = run_experts(&net, true);
+/* Sizes for a GPU's tensor cores: tiles with ragged edges, more experts than a warp looks through
+ * at once, few rows at a great depth, an expert of several bands, and adapters of several tiles. */
+TEST_ON(ON_GPUS, tiles_of_every_kind_follow_the_formulas) {
+    const mixture_size sizes[] = {{SHAPE(290), 2, 3, 272, 80, 0, 0},
+                                  {SHAPE(140), 9, 135, 32, 16, 0, 0},
+                                  {SHAPE(14), 4, 7, 1424, 48, 0, 0},
+                                  {SHAPE(2400), 2, 1, 16, 16, 0, 0},
+                                  {SHAPE(100), 2, 2, 80, 144, 20, 40}};
+    for (size_t i = 0; i < COUNT(sizes); i++)
+        EACH_STACKED_FORMAT(format)
+            CASE("size %d", (int)i) {
+                const qv_dtype dtype = (i + format) % 2 ? QV_F16 : QV_BF16;
+                const experts net = new_experts(sizes[i], format, dtype);
+                check_experts(&net);
+            }
+}
+
+/* Sends all tokens to the third expert. A CPU runs the layer's own kernels for it. A GPU's add up
+ * in another order, which changes no sum of codes; the bound is far below what quantizing does. */
+static void compare_with_mlp(experts net, bool has_only_codes) {
+    const mixture_size size = net.size;
+    net.indices = filled(QV_I32, net.indices->shape, 2);
+    net.weights = filled(QV_F32, net.indices->shape, 1);
+    qv_int8_options options = qv_int8_defaults();
+    options.activation = QV_ACTIVATION_SWIGLU;
+    options.mode = net.options.mode;
+    options.threshold = net.options.threshold;
+    qv_weight *gate_up = NULL, *down = NULL;
+    MUST(qv_weight_view_rows(net.gate_up.weight, 4 * size.inner, 2 * size.inner, &gate_up));
+    keep_weight(gate_up);
+    MUST(qv_weight_view_rows(net.down.weight, 2 * size.width, size.width, &down));
+    keep_weight(down);
+    const double bound = fmax(1e-3, error_bound(net.x->dtype));
+    EACH_BACKWARD(options) {
+        net.options.backward = options.backward;
+        array *y = zeros_like(net.x), *grad_x = zeros_like(net.x);
+        RUN(qv_int8_mlp(context, in(net.x), gate_up, NULL, down, NULL, &options, out(y), NULL));
+        RUN(qv_int8_mlp_backward(context, in(net.grad_y), in(net.x), gate_up, NULL, down, NULL,
+                                 &options, out(grad_x), NULL, NULL));
+        const results got = run_experts(&net, true);
+        if (!target.cuda || has_only_codes)
             expect_equal("y", got.of[Y], to_matrix(y));
+        else
+            expect_within("y", got.of[Y], to_matrix(y), bound);
+        if (!target.cuda || (has_only_codes && options.backward == QV_INT8_BACKWARD_INT8))
             expect_equal("grad_x", got.of[GRAD_X], to_matrix(grad_x));
-        }
+        else
+            expect_within("grad_x", got.of[GRAD_X], to_matrix(grad_x), bound);
     }
 }
 
-TEST_ON(ON_CPU_TIERS, results_depend_on_neither_threads_nor_scratch) {
+/* These three check the paths which quantize x or the gradient. */
+TEST(an_expert_is_an_mlp_over_its_rows) {
     EACH_STACKED_FORMAT(format) {
-        experts net = new_experts((mixture_size){SHAPE(90), 2, 4, 272, 136, 4, 4}, format, QV_F32);
+        experts net = new_experts((mixture_size){SHAPE(20), 1, 3, 128, 64, 0, 0}, format, QV_F32);
+        if (!target.cuda) net.options.mode = QV_INT8_AUTO; /* a GPU's has a rule of its own */
+        compare_with_mlp(net, net.quantizes_x);
+    }
+}
+
+TEST(a_rotated_expert_has_the_bits_of_the_layers_in_every_kernel) {
+    const mixture_size sizes[] = {{SHAPE(11), 1, 3, 272, 80, 0, 0},
+                                  {SHAPE(150), 1, 3, 272, 80, 0, 0},
+                                  {SHAPE(70), 1, 3, 70, 21, 0, 0},
+                                  {SHAPE(800), 1, 3, 48, 16, 0, 0}};
+    for (size_t i = 0; i < COUNT(sizes) - !target.cuda; i++)
+        EACH_FLOAT(dtype)
+            CASE("size %d %s", (int)i, qv_dtype_name(dtype))
+                compare_with_mlp(new_experts(sizes[i], QV_FORMAT_INT8_ROTATED, dtype), true);
+}
+
+TEST(an_experts_outlier_columns_are_those_of_its_rows) {
+    for (int threshold = 0; threshold <= 6; threshold += 6)
+        CASE("threshold %d", threshold) {
+            const mixture_size size = {SHAPE(40), 1, 3, 272, 64, 0, 0};
+            experts net = new_experts(size, QV_FORMAT_INT8, QV_F32);
+            net.x = standard_input(QV_F32, net.x->shape, 3);
+            net.options.mode = QV_INT8_LLM_INT8;
+            net.options.threshold = (float)threshold;
+            compare_with_mlp(net, false);
+
+            /* The last token goes to another expert, where all of its values become outliers. */
+            net.indices = filled(QV_I32, net.indices->shape, 2);
+            set(net.indices, 39, 1);
+            const array *before = rows_of(run_experts(&net, true).of[Y], 0, 39);
+            fill_row(net.x, 39, 7);
+            expect_same("y", rows_of(run_experts(&net, true).of[Y], 0, 39), before);
+        }
+}
+
+typedef struct recorded_pass {
+    const experts *net;
+    qv_tensor *x, *indices, *weights, *grad_y, *y, *grad_x;
+} recorded_pass;
+
+static qv_status run_both_passes(void *user) {
+    const recorded_pass *pass = user;
+    const experts *net = pass->net;
+    const qv_status status =
+        qv_experts(context, pass->x, pass->indices, pass->weights, net->gate_up.weight,
+                   net->down.weight, &net->options, pass->y, NULL);
+    if (status != QV_OK) return status;
+    return qv_experts_backward(context, pass->grad_y, pass->x, pass->indices, pass->weights,
+                               net->gate_up.weight, net->down.weight, NULL, &net->options,
+                               pass->grad_x, NULL, NULL, NULL, NULL, NULL);
+}
+
+static void check_replays(experts net) {
+    array *y = zeros_like(net.x), *grad_x = zeros_like(net.x);
+    recorded_pass pass = {&net,           in(net.x), in(net.indices), in(net.weights),
+                          in(net.grad_y), in(y),     in(grad_x)};
+    qv_graph *graph = NULL;
+    MUST(qv_graph_record(context, run_both_passes, &pass, &graph));
+    const int64_t last = net.size.experts, ranges[][2] = {{0, last}, {1, 1}, {last, last}};
+    for (size_t i = 0; i < COUNT(ranges); i++) {
+        net.indices = integers(QV_I32, net.indices->shape, ranges[i][0], ranges[i][1]);
+        MUST(qv_tensor_copy(context, in(net.indices), pass.indices));
+        MUST(qv_graph_replay(context, graph));
+        const results wanted = run_experts(&net, true);
+        expect_same("y", fetch(y), wanted.of[Y]);
+        expect_same("grad_x", fetch(grad_x), wanted.of[GRAD_X]);
+    }
+    qv_graph_destroy(graph);
+}
+
+TEST_ON(ON_GPUS, a_graph_follows_the_routing_of_each_replay) {
+    for (int64_t tokens = 3; tokens <= 300; tokens *= 100)
+        EACH_STACKED_FORMAT(format)
+            CASE("%d tokens", (int)tokens) {
+                const mixture_size size = {SHAPE(tokens), 2, 5, 64, 32, 0, 4};
+                check_replays(new_experts(size, format, QV_F16));
+            }
+}
+
+TEST(results_depend_on_neither_threads_nor_scratch) {
+    const mixture_size size = {SHAPE(90), 2, 4, 272, target.cuda ? 144 : 136, 4, 4};
+    EACH_STACKED_FORMAT(format) {
+        experts net = new_experts(size, format, target.cuda ? QV_BF16 : QV_F32);
         net.options.mode = QV_INT8_AUTO;
         use_threads(1);
         const results first = run_experts(&net, true);
@@ -189,7 +296,7 @@ TEST_ON(ON_CPU_TIERS, results_depend_on_neither_threads_nor_scratch) {
     }
 }
 
-TEST_ON(ON_CPU_TIERS, an_index_outside_spoils_its_token_alone) {
+TEST(an_index_outside_spoils_its_token_alone) {
     experts net = new_experts((mixture_size){SHAPE(4), 2, 3, 16, 8, 2, 2}, 0, QV_F32);
     set(net.indices, 2, 3), set(net.indices, 5, 3), set(net.indices, 0, 3);
     set(net.weights, 0, NAN); /* of a skipped choice, so it doesn't count */
@@ -230,7 +337,7 @@ TEST_ON(ON_ONE_CPU_TIER, stacks_and_adapters_must_fit) {
                                 NULL, NULL, NULL, NULL, out(y), NULL));
 }
 
-PROPERTY_ON(ON_CPU_TIERS, experts_follow_their_formulas, "experts experts_backward") {
+PROPERTY(experts_follow_their_formulas, "experts experts_backward") {
     const mixture_size size = {draw_shape(0, 40),
                                draw_choice("top_k", 4),
                                1 + draw_choice("experts", 6),
@@ -260,11 +367,11 @@ static void choose_in_float64(const double *logits, int64_t count,
     for (int64_t j = 0; j < options.top_k; j++) weights[j] /= sum;
 }
 
-PROPERTY_ON(ON_CPU_TIERS, the_likeliest_experts_are_chosen, "choose_experts") {
+PROPERTY(the_likeliest_experts_are_chosen, "choose_experts") {
     const shape tokens = draw_shape(0, 20);
-    const int64_t count = 1 + draw_size(130);
+    const int64_t count = 1 + draw_size(200);
     qv_choose_experts_options options = qv_choose_experts_defaults();
-    options.top_k = 1 + draw_choice("top_k", count < 8 ? (int)count : 8);
+    options.top_k = 1 + draw_choice("top_k", count < 40 ? (int)count : 40);
     options.normalize = draw_choice("normalize", 2);
     array *logits =
         draw_values("logits", draw_float_type(), with_last(tokens, count), VALUES_PLAIN);
@@ -280,7 +387,7 @@ PROPERTY_ON(ON_CPU_TIERS, the_likeliest_experts_are_chosen, "choose_experts") {
     expect_elements("weights", weights, shares, 1e-5, 1e-30);
 }
 
-TEST_ON(ON_CPU_TIERS, a_row_without_a_softmax_gets_distinct_experts_and_weights_of_nan) {
+TEST(a_row_without_a_softmax_gets_distinct_experts_and_weights_of_nan) {
     const double values[] = {1,         NAN,       3,         INFINITY,  0, 1,
                              -INFINITY, -INFINITY, -INFINITY, -INFINITY, 0, -INFINITY};
     array *logits = from_doubles(QV_F32, SHAPE(4, 3), values);

@@ -77,7 +77,7 @@ TEST_ON(ON_CPU_TIERS, four_bit_models_give_the_references_logits) {
         }
 }
 
-TEST_ON(ON_CPU_TIERS, a_mixture_of_experts_gives_the_references_logits) {
+TEST(a_mixture_of_experts_gives_the_references_logits) {
     const tiny_model *tiny = draw_model(tiny_mixtral, QV_BF16);
     const int32_t count = 37, *ids = random_ids(count);
     const qv_model *model = load_folder(&tiny->folder, "float");

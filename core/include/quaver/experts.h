@@ -3,8 +3,8 @@
  *   y = the sum over j of weights[j] down[e](silu(gate[e](x)) up[e](x)),  where e = indices[j]
  *
  * The experts' matrices are stacked by rows into two weights of any format. gate_up is [E 2I, H]:
- * for each expert, its gate's I rows and then its up's. down is [E H, I]. These run on the CPU
- * only.
+ * for each expert, its gate's I rows and then its up's. down is [E H, I]. The routing is never
+ * read on the host, so a GPU is not waited for, and a recorded graph serves any routing.
  */
 #ifndef QUAVER_EXPERTS_H
 #define QUAVER_EXPERTS_H

@@ -49,12 +49,14 @@ typedef struct qv_stack {
 
 /* Each row of x times the transpose of its expert's matrix, as the linear layer of that kind works
  * it out; or with `backward`, times the matrix, as for its input gradient. A row without an expert
- * has a product of zeros. */
+ * has a product of zeros. Choices without `starts` give all rows to the one expert, and a row's
+ * bits then don't depend on how many there are. */
 typedef struct qv_grouped_product_args {
     qv_choices choices;
     qv_stack stack;
     qv_int8_options options; /* whose activation is none or, going forward, SwiGLU */
     bool backward;
+    bool x_by_token; /* x has a row for each token, which all of its choices read */
     qv_dtype x_dtype, y_dtype;
     const void *x;
     void *y;

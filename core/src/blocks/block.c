@@ -144,18 +144,13 @@ static qv_status add_mlp(qv_operation *op, const qv_block_rules *rules, const qv
                              (qv_projection){&block->down, .x = hidden, .residual = y, .y = y});
 }
 
-/* A float product's order of summing depends on how many rows it has. Beside rotated experts the
- * router takes one at a time, so that a row's bits still depend on that row alone. */
+/* A float layer's order of summing depends on how many rows it has. Beside rotated experts the
+ * router's must not, so that a row's bits still depend on that row alone. */
 static qv_status run_router(qv_operation *op, const qv_block_rules *rules, const qv_block *block,
                             int64_t rows, const void *x, void *logits) {
-    const int64_t step = block->up.weight.format == &qv_int8_rotated_format ? 1 : rows;
-    for (int64_t row = 0; row < rows; row += step) {
-        const qv_projection projection = {
-            &block->router, .x = qv_advanced(x, rules->dtype, row * rules->width),
-            .y = qv_advanced(logits, rules->dtype, row * block->router.weight.n)};
-        QV_TRY(qv_run_projection(op, rules, step, projection));
-    }
-    return QV_OK;
+    if (block->up.weight.format == &qv_int8_rotated_format)
+        return qv_run_rows_apart(op, &block->router.weight, rules->dtype, rows, x, logits);
+    return qv_run_projection(op, rules, rows, (qv_projection){&block->router, .x = x, .y = logits});
 }
 
 static qv_status add_experts(qv_operation *op, const qv_block_rules *rules, const qv_block *block,

@@ -46,6 +46,19 @@ static qv_stack stack_of(const qv_bound_weight *weight, int64_t experts) {
     return stack;
 }
 
+qv_status qv_run_rows_apart(qv_operation *op, const qv_bound_weight *weight, qv_dtype dtype,
+                            int64_t rows, const void *x, void *y) {
+    const qv_grouped_product_args args = {.choices = {.tokens = rows, .top_k = 1, .experts = 1},
+                                          .stack = stack_of(weight, 1),
+                                          .options = qv_int8_defaults(),
+                                          .x_dtype = dtype,
+                                          .y_dtype = dtype,
+                                          .x = x,
+                                          .y = y,
+                                          .scale = 1.0f};
+    return QV_DISPATCH(op, grouped_product, &args);
+}
+
 /* The product by a layer's weight alone. */
 static qv_grouped_product_args product_by(const sorted_pass *at, const qv_experts_layer *layer,
                                           bool backward, const void *x, void *y) {
@@ -103,11 +116,13 @@ static qv_status activate(const sorted_pass *at, const void *z, void *hidden) {
     return at->rows > 0 ? QV_DISPATCH(at->op, activate, &args) : QV_OK;
 }
 
-/* hidden = swiglu(z), where z = gate_up(x) is kept if it isn't NULL. */
+/* hidden = swiglu(z), where z = gate_up(x) is kept if it isn't NULL. Only an adapter needs `x`, the
+ * gathered rows. */
 static qv_status apply_gate_up(const sorted_pass *at, const void *x, void *z, void *hidden) {
     const qv_experts_layer *layer = &at->pass->gate_up;
     if (layer->rank == 0) {
-        qv_grouped_product_args args = product_by(at, layer, false, x, hidden);
+        qv_grouped_product_args args = product_by(at, layer, false, at->pass->x, hidden);
+        args.x_by_token = true;
         args.options.activation = QV_ACTIVATION_SWIGLU;
         args.z = z;
         return QV_DISPATCH(at->op, grouped_product, &args);
@@ -122,7 +137,10 @@ qv_status qv_run_experts(qv_operation *op, const void *experts_pass) {
     sorted_pass at;
     void *rows; /* the experts' inputs, and then their outputs */
     QV_TRY(sort_choices(op, pass, &at));
-    QV_TRY(gather(&at, pass->x, &rows));
+    if (pass->gate_up.rank > 0)
+        QV_TRY(gather(&at, pass->x, &rows));
+    else
+        rows = new_rows(&at, pass->gate_up.weight.k);
     void *hidden = new_rows(&at, pass->down.weight.k);
     QV_TRY(apply_gate_up(&at, rows, pass->saved, hidden));
     QV_TRY(apply_layer(&at, &pass->down, false, hidden, rows));
@@ -159,7 +177,7 @@ qv_status qv_run_experts_backward(qv_operation *op, const void *experts_pass) {
     sorted_pass at;
     void *x = NULL, *grad; /* the gradient of the experts' outputs, and then of their inputs */
     QV_TRY(sort_choices(op, pass, &at));
-    if (!pass->saved || pass->gate_up.rank > 0) QV_TRY(gather(&at, pass->x, &x));
+    if (pass->gate_up.rank > 0) QV_TRY(gather(&at, pass->x, &x));
     void *z = pass->saved ? pass->saved : new_rows(&at, 2 * inner);
     void *hidden = new_rows(&at, inner), *grad_hidden = new_rows(&at, inner);
     QV_TRY(pass->saved ? activate(&at, z, hidden) : apply_gate_up(&at, x, z, hidden));

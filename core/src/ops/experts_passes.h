@@ -32,4 +32,8 @@ typedef struct qv_experts_pass {
 qv_status qv_run_experts(qv_operation *op, const void *experts_pass);
 qv_status qv_run_experts_backward(qv_operation *op, const void *experts_pass);
 
+/* y = x W^T for a float weight, where a row's bits don't depend on how many rows there are. */
+qv_status qv_run_rows_apart(qv_operation *op, const qv_bound_weight *weight, qv_dtype dtype,
+                            int64_t rows, const void *x, void *y);
+
 #endif

@@ -36,16 +36,26 @@ DEVICE Group decode_group(const qv_int8_layer &layer, int64_t row, int64_t colum
     return group;
 }
 
+DEVICE qv_rotated_transpose one_matrix(qv_rotated_transpose job, int64_t index) {
+    job.layer.codes += index * job.layer.n * job.layer.k;
+    job.layer.scales += index * job.layer.n;
+    job.codes += index * job.layer.k * job.pitch;
+    job.scales += index * job.layer.k;
+    job.largest += index * job.layer.k;
+    return job;
+}
+
 template <bool WRITES, bool WHOLE>
 __global__ void __launch_bounds__(THREADS, WHOLE ? 5 : 2)
-    transpose(const __grid_constant__ qv_rotated_transpose job) {
+    transpose(const __grid_constant__ qv_rotated_transpose stack, unsigned tiles) {
     __shared__ union {
         alignas(16) float values[GROUP][THREADS + 4];
         Pack<int8_t, PIECE> codes[THREADS][PIECES + 1];
     } tile;
+    const qv_rotated_transpose job = one_matrix(stack, blockIdx.x / tiles);
     const qv_int8_layer &layer = job.layer;
     const unsigned across = unsigned(ceil_div(layer.k, THREADS));
-    const int64_t top = int64_t(blockIdx.x / across) * GROUP;
+    const int64_t top = int64_t(blockIdx.x % tiles / across) * GROUP;
     const int64_t left = int64_t(blockIdx.x % across) * THREADS, new_row = left + threadIdx.x;
     const int line = threadIdx.x % GROUP, offset = threadIdx.x / GROUP * GROUP;
     let_next_kernel_start();
@@ -86,8 +96,8 @@ QV_LAUNCHER qv_launch_transpose_rotated(const qv_gpu *gpu, const qv_rotated_tran
     const bool whole =
         pieces_are_whole(layer.k, layer.codes) && pieces_are_whole(layer.n, job->codes, job->pitch);
     const int64_t tiles = max64(ceil_div(layer.n, GROUP), 1) * ceil_div(layer.k, THREADS);
-    const Launch shape{dim3(tiles), THREADS, 0, true};
+    const Launch shape{dim3(tiles * (1 + job->further)), THREADS, 0, true};
     QV_RETURN_ON_ERROR(
-        launch(gpu, shape, whole ? transpose<false, true> : transpose<false, false>, *job));
-    return launch(gpu, shape, whole ? transpose<true, true> : transpose<true, false>, *job);
+        launch(gpu, shape, whole ? transpose<false, true> : transpose<false, false>, *job, unsigned(tiles)));
+    return launch(gpu, shape, whole ? transpose<true, true> : transpose<true, false>, *job, unsigned(tiles));
 }

@@ -1,21 +1,30 @@
 // Embedding lookup and its gradient.
-#include "kernels/common/dtype.cuh"
-#include "kernels/common/launch.cuh"
+#include "kernels/common/map_packs.cuh"
 #include "kernels/tokens.h"
 
 namespace {
 
 constexpr int THREADS = 256, LANE_COLUMNS = 8, WARP_COLUMNS = WARP * LANE_COLUMNS;
 
-template <class T>
-__global__ void look_up(qv_embedding_args args) {
-    for (int64_t i = grid_thread(); i < args.count * args.width; i += grid_threads()) {
-        const int64_t row = args.indices[i / args.width];
-        static_cast<T *>(args.destination)[i] =
-            row >= 0 && row < args.vocabulary
-                ? static_cast<const T *>(args.source)[row * args.width + i % args.width]
-                : from_float<T>(quiet_nan());
-    }
+template <class T, bool WHOLE>
+__global__ void __launch_bounds__(MAP_THREADS) look_up(qv_embedding_args args) {
+    let_next_kernel_start();
+    map_packs(
+        args.count, args.width,
+        [&](int64_t row, int64_t column) {
+            const int64_t index = args.indices[row];
+            const T *values = static_cast<const T *>(args.source) + index * args.width + column;
+            if (index >= 0 && index < args.vocabulary)
+                return load_pack<T, PACK>(values, args.width - column, WHOLE);
+            Pack<T, PACK> nans;
+#pragma unroll
+            for (T &value : nans.values) value = from_float<T>(quiet_nan());
+            return nans;
+        },
+        [&](int64_t row, int64_t column, const Pack<T, PACK> &pack) {
+            store_pack(static_cast<T *>(args.destination) + row * args.width + column, pack,
+                       args.width - column, WHOLE);
+        });
 }
 
 // A warp owns part of a table row and scans the indices for it: no atomics, so one order of sums.
@@ -51,9 +60,13 @@ __global__ void gather_gradient(qv_embedding_args args) {
 } // namespace
 
 QV_LAUNCHER qv_launch_embedding(const qv_gpu *gpu, const qv_embedding_args *args) {
-    const Launch shape{strided_grid(ceil_div(args->count * args->width, THREADS)), THREADS};
-    return with_float_type(
-        args->dtype, [&](auto type) { return launch(gpu, shape, look_up<decltype(type)>, *args); });
+    if (args->width == 0) return cudaSuccess;
+    const bool whole = packs_are_whole(args->width, args->source, args->destination);
+    return with_float_type(args->dtype, [&](auto type) {
+        using T = decltype(type);
+        return launch(gpu, map_launch(args->count, args->width),
+                      whole ? look_up<T, true> : look_up<T, false>, *args);
+    });
 }
 
 QV_LAUNCHER qv_launch_embedding_backward(const qv_gpu *gpu, const qv_embedding_args *args) {

@@ -7,16 +7,6 @@ import { ArgumentError, Optimizer, Tensor } from "../support/quaver.js";
 const SEEDS = 12;
 const ACTIVATIONS = ["relu", "gelu", "gelu_approx", "sqrelu", "silu", "swiglu"];
 const LAYOUTS = ["row", "col32", "col_turing", "col_ampere"];
-const CPU_ONLY = [
-  "attentionBackward",
-  "chooseExperts",
-  "experts",
-  "expertsBackward",
-  "headLoss",
-  "headLossWithGrad",
-  "rmsNormBackward",
-  "ropeBackward",
-];
 const METHODS = ["adam", "lamb", "lars", "lion", "sgd", "rmsprop", "adagrad", "ademamix"];
 
 /** A layer from k inputs to h outputs, which are n before the activation; and a second to p. */
@@ -288,7 +278,6 @@ test("every op has a draw of arguments", (qv) => {
 for (const [op, draw] of Object.entries(ARGUMENTS))
   test(`${op} gives one result from packed tensors, views and another thread`, (qv) =>
     holdsForSeeds(qv, op, async (drawn, suffix) => {
-      if (CPU_ONLY.includes(op) && qv.info().device !== "cpu") return [];
       const args = draw(drawn);
       const { handles } = qv.memory();
       if (args.at(-1).constructor === Object)

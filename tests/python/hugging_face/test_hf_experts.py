@@ -18,7 +18,6 @@ from hf_models import SIZES, TOKENS, load, load_8bit, logits
 from quaver import errors
 from quaver.cli import main
 from quaver.hf import QuaverConfig
-from quaver.torch._layers import experts as experts_module
 from reference import error
 
 pytestmark = pytest.mark.usefixtures("installed")
@@ -68,15 +67,8 @@ def folders(tmp_path_factory):
     return made
 
 
-@pytest.fixture(params=["grouped", "expert by expert"])
-def either_path(request, monkeypatch):
-    """The second is what a GPU takes."""
-    if request.param != "grouped":
-        monkeypatch.setattr(experts_module, "_has_grouped_op", lambda x: False)
-
-
 @pytest.mark.parametrize("family", FAMILIES)
-def test_quantized_experts_compute_what_transformers_does(family, either_path, device):
+def test_quantized_experts_compute_what_transformers_does(family, device):
     model = qt.quantize_(build(family), mode="weight_only")
     expected = logits(float_twin(model, family))
     assert experts_of(model) and error(logits(model.to(device)), expected) < 1e-4
@@ -85,16 +77,18 @@ def test_quantized_experts_compute_what_transformers_does(family, either_path, d
 @pytest.mark.parametrize(
     ("family", "format"), [*zip(FAMILIES, FORMATS, strict=True), ("granitemoe", "int8")]
 )
-def test_every_way_to_quantize_agrees_and_saves(family, format, folders, tmp_path):
-    in_place = qt.quantize_(build(family), format=format)
-    on_load = load(folders[family], QuaverConfig(format=format))
+def test_every_way_to_quantize_agrees_and_saves(family, format, folders, tmp_path, device):
+    in_place = qt.quantize_(build(family).to(device), format=format)
+    on_load = load(folders[family], QuaverConfig(format=format), device)
     on_load.save_pretrained(tmp_path / "saved", max_shard_size=100_000)
     in_place.save_pretrained(tmp_path / "in place")
     assert main(["quantize", str(folders[family]), str(tmp_path / "cli"), "--format", format]) == 0
-    for model in on_load, *(load(tmp_path / name) for name in ("saved", "in place", "cli")):
+    saved = (load(tmp_path / name, None, device) for name in ("saved", "in place", "cli"))
+    for model in on_load, *saved:
         assert experts_of(model) and same_tensors(model, in_place)
         assert torch.equal(logits(model), logits(in_place))
-    assert in_place.generate(TOKENS[:1], min_new_tokens=2, max_new_tokens=2).shape == (1, 14)
+    prompt = TOKENS[:1].to(device)
+    assert in_place.generate(prompt, min_new_tokens=2, max_new_tokens=2).shape == (1, 14)
 
 
 def test_experts_with_nested_scales_of_their_own_join(folders, tmp_path):
@@ -266,13 +260,61 @@ def test_dequantizing_gives_transformers_modules_back(folders, tmp_path):
     assert not experts_of(model) and torch.equal(logits(load(tmp_path)), expected)
 
 
-def test_skipped_and_stray_indices(either_path):
+def test_skipped_and_stray_indices(default_device):
     experts = experts_of(qt.quantize_(build(), mode="weight_only"))[0]
     x, weights = torch.randn(4, 64), torch.rand(4, 2)
     y = experts(x, torch.tensor([[3, 11], [11, 11], [12, 0], [0, -1]]), weights)
     torch.testing.assert_close(y[:1], experts(x[:1], torch.tensor([[3]]), weights[:1, :1]))
     assert not y[1].any() and y[2:].isnan().all()
     assert experts(x[:0], torch.zeros(0, 2, dtype=torch.long), weights[:0]).shape == (0, 64)
+
+
+def wide_experts(device, **options):
+    """Of sizes that a GPU's tensor cores take. In 4 bits, blocks run across their rows."""
+    layers = torch.nn.Linear(208, 6 * 2 * 80, bias=False), torch.nn.Linear(80, 6 * 208, bias=False)
+    return qt.quantize_(qt.QuantizedExperts(*layers), **options).to(device)
+
+
+def routed(tokens, dtype, device):
+    x = torch.randn(tokens, 208, dtype=dtype, device=device, requires_grad=True)
+    weights, indices = torch.rand(tokens, 6, device=device).topk(2)
+    return x, indices, weights.requires_grad_()
+
+
+def both_passes(experts, x, indices, weights):
+    y = experts(x, indices, weights)
+    return y.detach(), *torch.autograd.grad(y, (x, weights), x.detach())
+
+
+@pytest.mark.parametrize("tokens", [3, 200])
+@pytest.mark.parametrize(
+    "options",
+    [
+        dict(format="nf4", nested=True),
+        dict(format="fp4", block_size=256),
+        dict(mode="llm_int8", threshold=2.5),
+        dict(threshold=0),
+    ],
+    ids=["nested", "long blocks", "llm_int8", "no outliers"],
+)
+def test_a_gpu_agrees_with_the_cpu(options, tokens, cuda):
+    experts, inputs = wide_experts("cpu", **options), routed(tokens, torch.float16, cuda)
+    expected = both_passes(experts, *(each.cpu() for each in inputs))
+    for ours, theirs in zip(both_passes(experts.to(cuda), *inputs), expected, strict=True):
+        assert error(ours.cpu(), theirs) < 0.03  # either may quantize x where the other doesn't
+
+
+@pytest.mark.parametrize("format", FORMATS[:3])
+def test_a_cuda_graph_follows_the_routing(format, cuda):
+    experts, graph = wide_experts(cuda, format=format), torch.cuda.CUDAGraph()
+    inputs = routed(40, torch.bfloat16, cuda)
+    with torch.no_grad():
+        with torch.cuda.graph(graph):
+            y = experts(*inputs)
+        for each, other in zip(inputs, routed(40, torch.bfloat16, cuda), strict=True):
+            each.copy_(other)
+        graph.replay()
+        assert y.any() and torch.equal(y, experts(*inputs))
 
 
 def with_lora(model, **options):
@@ -306,7 +348,7 @@ class LargestFloat(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("options", [{}, dict(target_modules="all-linear")], ids=["stacks", "all"])
-def test_lora_has_the_gradients_that_it_has_on_float_experts(options, either_path, device):
+def test_lora_has_the_gradients_that_it_has_on_float_experts(options, device):
     model = qt.quantize_(build(), mode="weight_only")
     expected = gradients(randomize(with_lora(float_twin(model), **options)))
     model = randomize(with_lora(model, **options)).to(device)
@@ -318,14 +360,14 @@ def test_lora_has_the_gradients_that_it_has_on_float_experts(options, either_pat
 
 
 @pytest.mark.parametrize("format", ["int8", "nf4"])
-def test_lora_trains_saves_and_merges(format, folders, tmp_path):
-    base = load(folders["qwen3_moe"], QuaverConfig(format=format))
+def test_lora_trains_saves_and_merges(format, folders, tmp_path, device):
+    base = load(folders["qwen3_moe"], QuaverConfig(format=format), device)
     before = logits(base)
     model = with_lora(base, target_modules=[], target_parameters=TARGETS)
     optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-2)
 
     def loss(model):
-        return model(input_ids=TOKENS, labels=TOKENS).loss
+        return model(input_ids=TOKENS.to(device), labels=TOKENS.to(device)).loss
 
     first = loss(model).item()
     for _ in range(20):
@@ -338,7 +380,7 @@ def test_lora_trains_saves_and_merges(format, folders, tmp_path):
         assert torch.equal(logits(model), before)
 
     model.save_pretrained(tmp_path / "adapter")
-    fresh = load(folders["qwen3_moe"], QuaverConfig(format=format))
+    fresh = load(folders["qwen3_moe"], QuaverConfig(format=format), device)
     again = peft.PeftModel.from_pretrained(fresh, tmp_path / "adapter")
     assert torch.equal(logits(again), logits(model))
     again.merge_adapter()
@@ -348,7 +390,7 @@ def test_lora_trains_saves_and_merges(format, folders, tmp_path):
     merged = model.merge_and_unload()
     assert experts_of(merged) and first - loss(merged).item() > 0.8 * gain
     merged.save_pretrained(tmp_path / "merged")
-    assert torch.equal(logits(load(tmp_path / "merged")), logits(merged))
+    assert torch.equal(logits(load(tmp_path / "merged", None, device)), logits(merged))
 
 
 def test_several_adapters_add_up():
@@ -363,7 +405,7 @@ def test_several_adapters_add_up():
 
 
 @pytest.mark.parametrize("format", ["int8", "nf4"])
-def test_experts_compile_into_one_graph(format):
+def test_experts_compile_into_one_graph(format, default_device):
     experts = experts_of(qt.quantize_(build(), format=format))[0]
     compiled = torch.compile(experts, backend="aot_eager", fullgraph=True, dynamic=True)
     for tokens in 5, 9:

@@ -122,11 +122,19 @@ def test_what_it_cant_run_is_refused(tmp_path):
         load(tmp_path)
 
 
-def test_a_gpu_is_refused_by_name_and_passed_over_by_auto(cuda, tmp_path):
-    build("mixtral", **MIXTRAL).save_pretrained(tmp_path)
-    with pytest.raises(errors.UnavailableError, match="load it on the CPU"):
-        quaver.Model.load(tmp_path, device=cuda)
-    with quaver.Context(), pytest.raises(errors.UnavailableError, match="load it on the CPU"):
-        quaver.Model.load(tmp_path, device=cuda)
-    model, on_cpu = (quaver.Model.load(tmp_path, device=each) for each in ("auto", "cpu"))
-    assert model.device == "cpu" and model.generate([1, 2], 4) == on_cpu.generate([1, 2], 4)
+@pytest.mark.parametrize("format", ["float", "int8_rotated", "int8", "nf4"])
+@pytest.mark.parametrize("case", ["mixtral", "qwen3_moe-normalized"])
+def test_a_gpu_reads_and_generates_as_the_cpu_does(case, format, cuda, tmp_path):
+    family, options = CASES[case]
+    build(family, **options).half().save_pretrained(tmp_path)
+    model, on_cpu = quaver.Model.load(tmp_path, format, "auto"), load(tmp_path, format)
+    assert model.device.startswith("cuda")
+    assert typical_error(model.logits(IDS * 7), on_cpu.logits(IDS * 7)) < 0.05
+
+    # One recorded step makes all of these, each through other experts.
+    new, _ = model.generate([IDS, IDS[:5]], max_new_tokens=20, stop=[])
+    scores = model.logits(IDS + new)[len(IDS) - 1 : -1]
+    assert np.mean(scores.argmax(1) == new) >= 0.8
+    if format == "int8_rotated":
+        assert np.array_equal(model.logits(IDS * 7)[:5], model.logits(IDS[:5]))
+        assert model.generate(IDS, max_new_tokens=20, stop=[]) == new

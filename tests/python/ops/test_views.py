@@ -14,7 +14,6 @@ SIZES = 0, 1, 2, 3, 7, 16, 33, 70
 FLOATS = torch.float32, torch.float16, torch.bfloat16
 ACTIVATIONS = "relu", "gelu", "gelu_approx", "sqrelu", "silu", "swiglu"
 LAYOUTS = "row", "col32", "col_turing", "col_ampere"
-CPU_ONLY = {"choose_experts", "experts", "experts_backward"}
 METHODS = "adam", "lamb", "lars", "lion", "sgd", "rmsprop", "adagrad", "ademamix"
 
 
@@ -248,9 +247,6 @@ def test_numpy_views(name):
 @pytest.mark.parametrize("module", [quaver, functional], ids=["dlpack", "torch"])
 @pytest.mark.parametrize("name", CALLS)
 def test_torch_views(device, module, name):
-    if name in CPU_ONLY and device != "cpu":
-        pytest.skip("it has no CUDA kernel")
-
     def make_view(values, draw, writable=False):
         return values.to(device) if writable else torch_view(values, draw, device)
 

@@ -1,4 +1,4 @@
-/** A mixture of experts, whose matrices are stacked by rows into two weights. On the CPU only. */
+/** A mixture of experts, whose matrices are stacked by rows into two weights. */
 import { flag, record } from "../common/checks.js";
 import type { Session } from "../session/session.js";
 import { call, NEW, newIf } from "../tensors/call.js";

@@ -1,4 +1,4 @@
-"""A mixture of experts, whose matrices are stacked by rows into two weights. On the CPU only.
+"""A mixture of experts, whose matrices are stacked by rows into two weights.
 
 `gate_up` is [E * 2I, H], with each expert's gate before its up, and `down` is [E * H, I].
 """

@@ -216,11 +216,6 @@ static qv_status read_settings(qv_model_loader *loader) {
     free(root);
     if (status != QV_OK || loader->stage != CONFIG) return status;
     loader->config_names_dtype = model->config.has_dtype;
-    if (model->config.mixture) qv_leave_gpu_if_allowed(model);
-    if (model->config.mixture && qv_on_gpu(model->device))
-        return QV_FAIL(QV_ERROR_UNAVAILABLE,
-                       "a %s model's experts have no CUDA kernels; load it on the CPU",
-                       model->config.architecture);
     QV_TRY(qv_lay_out_model(model));
     return qv_start_contents(&loader->contents, model);
 }

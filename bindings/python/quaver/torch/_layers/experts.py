@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 
@@ -12,15 +11,9 @@ from quaver.errors import ShapeError, UnsupportedError
 from quaver.torch import functional as ops
 from quaver.torch._calls.library import op_when_compiling
 from quaver.torch._calls.tensor_ops import call_op
-from quaver.torch._layers.autograd_functions import (
-    Gradients,
-    Options,
-    _first_order,
-    _kept,
-    linear,
-)
+from quaver.torch._layers.autograd_functions import Gradients, Options, _first_order, _kept
 from quaver.torch._layers.int8_linear import Int8Linear
-from quaver.torch._modes import autocast, needs_grad, uncompiled
+from quaver.torch._modes import autocast, needs_grad
 from quaver.torch._weights.formats import Weight
 from quaver.torch._weights.schemas import LAST_SCHEMA, last_arguments, rejoined
 
@@ -67,11 +60,8 @@ class QuantizedExperts(nn.Module):
         factors = [each for name in STACKS for each in (adapters or {}).get(name, (None, None))]
         options = [self.down_proj.__dict__["_options"][name] for name in _OPTIONS]
         inputs = autocast(hidden_states)[0], top_k_index.int(), top_k_weights
-        if _has_grouped_op(hidden_states):
-            parts = *first[1:3], *second[1:3]
-            y = _experts(*inputs, *parts, *factors, *options, *last_arguments(first, second))
-        else:
-            y = _expert_by_expert(self.num_experts, *inputs, first, second, factors, options)
+        parts = *first[1:3], *second[1:3]
+        y: Tensor = _experts(*inputs, *parts, *factors, *options, *last_arguments(first, second))
         return y.to(hidden_states.dtype)
 
     def stacked_shape(self, name: str) -> tuple[int, int, int]:
@@ -98,10 +88,6 @@ class QuantizedExperts(nn.Module):
             if getattr(state_dict.get(prefix + name), "shape", None) == self.stacked_shape(name):
                 state_dict[f"{prefix}{name}.weight"] = state_dict.pop(prefix + name).flatten(0, 1)
         super()._load_from_state_dict(state_dict, prefix, *rest)
-
-
-def _has_grouped_op(x: Tensor) -> bool:
-    return not x.is_cuda
 
 
 @op_when_compiling(
@@ -147,44 +133,3 @@ class _Experts(Function):
         inputs = grad_y, x, indices, weights, first, second, saved, _with(ctx.options, factors)
         wanted = (NEW if each else None for each in ctx.needs_input_grad[: 2 + len(_FACTORS)])
         return *call_op("experts_backward", *inputs, *wanted), None, None, None, None
-
-
-@uncompiled
-def _expert_by_expert(
-    count: int,
-    x: Tensor,
-    indices: Tensor,
-    weights: Tensor,
-    first: Weight,
-    second: Weight,
-    factors: list[Any],
-    settings: list[Any],
-) -> Tensor:
-    """For a GPU, which lacks the grouped op. It waits for the routing, once."""
-    options = {**dict(zip(_OPTIONS, settings, strict=True)), "activation": None}
-    is_outside = (indices < 0) | (indices > count)
-    choices = indices.masked_fill(is_outside, count).flatten().long()
-    order = choices.argsort(stable=True)
-    tokens = x.reshape(-1, x.shape[-1])[order // max(indices.shape[-1], 1)]
-    *groups, skipped = tokens.split(choices.bincount(minlength=count + 1).tolist())
-    # Unbinding, unlike slicing, makes one gradient of a factor's size, not one for each expert.
-    a1, b1, a2, b2 = (
-        [None] * count if each is None else each.unflatten(0, (count, -1)).unbind()
-        for each in factors
-    )
-
-    def project(rows: Tensor, stack: Weight, expert: int, a: Any, b: Any) -> Tensor:
-        size = len(stack[1]) // count
-        own = stack[0], *(part[expert * size : (expert + 1) * size] for part in stack[1:])
-        y = linear(rows, own, None, options)
-        return y if a is None else y + (rows.to(a.dtype) @ a.T @ b.T).to(y.dtype)
-
-    outputs = []
-    for expert, rows in enumerate(groups):
-        if len(rows) or expert == 0:  # so that the result always depends on x and the factors
-            gate, up = project(rows, first, expert, a1[expert], b1[expert]).chunk(2, dim=-1)
-            hidden = nn.functional.silu(gate) * up
-            outputs.append(project(hidden, second, expert, a2[expert], b2[expert]))
-    chosen = torch.cat([*outputs, torch.zeros_like(skipped)])[order.argsort()]
-    shares = weights.masked_fill(indices == count, 0).masked_fill(is_outside, torch.nan)
-    return (chosen.view(*indices.shape, x.shape[-1]) * shares.unsqueeze(-1)).sum(-2).to(x.dtype)
