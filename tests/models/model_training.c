@@ -149,7 +149,12 @@ TEST_ON(ON_EACH_BACK_END, training_lowers_the_loss_and_a_merge_keeps_the_gain_in
             const array *before = logits_of(model, batch.ids, 24);
             const double start = loss_of(model, batch);
             MUST(qv_model_add_adapter(context, model, NULL));
-            expect_same("a new adapter's logits", logits_of(model, batch.ids, 24), before);
+            const array *after = logits_of(model, batch.ids, 24);
+            /* Without an adapter, a GPU sums an f32 gate's product for half the rows at a time. */
+            if (target.cuda && format < 0)
+                expect_close("a new adapter's logits", after, to_matrix(before));
+            else
+                expect_same("a new adapter's logits", after, before);
             train(model, batch, 8, 1e-3);
             const double gain = start - loss_of(model, batch);
             RUN(qv_model_merge_adapter(context, model));

@@ -1,9 +1,9 @@
 #include "blocks/training.h"
 
-/* What is costly to make again. Norms, RoPE and the activation are cheap, and are run twice. The
+/* What is costly to make again. Norms and the activation are cheap, and are run twice. The
  * wide matrices come first, so that they are as well aligned as their widths allow. */
 typedef struct activations {
-    void *qkv;    /* before RoPE and the heads' norms */
+    void *qkv;    /* after RoPE; but before it if the heads have norms, whose gradients need that */
     void *mixed;  /* attention's output */
     void *z;      /* the gate and up */
     void *middle; /* x after attention */
@@ -47,30 +47,45 @@ static activations activations_in(qv_block_pass pass) {
     return kept;
 }
 
-/* RoPE of the queries or the keys alone, from one joined matrix's heads to another's. */
+static bool has_head_norms(const qv_block *block) {
+    return block->q_norm.weight || block->k_norm.weight;
+}
+
+/* RoPE takes the queries and then the keys, or without norms both at once, as they lie together. */
+static int turn_count(const qv_block *block) {
+    return has_head_norms(block) ? 2 : 1;
+}
+
+/* One of those turns, from one joined matrix's heads to another's. */
 static qv_rope_args turning(qv_block_pass pass, bool of_keys, const qv_attention_args *from,
                             const qv_attention_args *to) {
     qv_rope_args args = qv_rope_of(pass.rules, pass.batch);
     args.cache_dtype = args.dtype;
     args.heads = of_keys ? pass.rules->kv_heads : pass.rules->heads;
+    if (!has_head_norms(pass.block)) args.heads += pass.rules->kv_heads;
     args.q_norm = of_keys ? pass.block->k_norm.weight : pass.block->q_norm.weight;
     args.q = of_keys ? from->k : from->q;
     args.turned_q = of_keys ? to->k : to->q;
     return args;
 }
 
-/* Describes the attention, over turned queries and keys in a new temporary. */
-static qv_status prepare_attention(qv_operation *op, qv_block_pass pass, activations kept,
+/* Describes the attention over turned queries and keys. With norms those are a new temporary, and
+ * otherwise the forward pass turns the kept ones in place. */
+static qv_status prepare_attention(qv_operation *op, qv_block_pass pass, bool is_forward,
                                    qv_attention_args *attention) {
     const qv_block_rules *rules = pass.rules;
+    const activations kept = activations_in(pass);
     const qv_attention_args raw = qv_attention_of(rules, pass.batch, kept.qkv, NULL);
-    void *turned = qv_temporary(op, rules->dtype, pass.batch->rows, joined_width(rules));
+    const bool in_place = !has_head_norms(pass.block);
+    void *turned =
+        in_place ? kept.qkv : qv_temporary(op, rules->dtype, pass.batch->rows, joined_width(rules));
     *attention = qv_attention_of(rules, pass.batch, turned, kept.mixed);
     attention->v = raw.v;
     attention->causal = true;
     attention->window = pass.block->window;
     attention->log_sum_exp = kept.log_sum_exp;
-    for (int of_keys = 0; of_keys < 2; of_keys++) {
+    if (in_place && !is_forward) return QV_OK;
+    for (int of_keys = 0; of_keys < turn_count(pass.block); of_keys++) {
         const qv_rope_args rope = turning(pass, of_keys, &raw, attention);
         QV_TRY(QV_DISPATCH(op, rope, &rope));
     }
@@ -92,7 +107,7 @@ static qv_status run_forward(qv_operation *op, qv_block_pass pass, void *y) {
     QV_TRY(qv_run_projection(op, rules, rows,
                              (qv_projection){&block->qkv, &block->attention_norm, .x = pass.x,
                                              .y = kept.qkv, .lows = kept.qkv_lows}));
-    QV_TRY(prepare_attention(op, pass, kept, &attention));
+    QV_TRY(prepare_attention(op, pass, true, &attention));
     QV_TRY(qv_run_attention(op, pass.batch, &attention));
     qv_release_temporaries(op, held);
     QV_TRY(qv_run_projection(op, rules, rows,
@@ -152,9 +167,9 @@ static qv_status run_attention_backward(qv_operation *op, qv_block_pass pass, vo
     const size_t held = op->scratch_held;
     qv_attention_backward_args attention = {
         .grad_y = grad.y, .grad_q = grad.q, .grad_k = grad.k, .grad_v = grad.v};
-    QV_TRY(prepare_attention(op, pass, kept, &attention.forward));
+    QV_TRY(prepare_attention(op, pass, false, &attention.forward));
     QV_TRY(QV_DISPATCH(op, attention_backward, &attention));
-    for (int of_keys = 0; of_keys < 2; of_keys++) {
+    for (int of_keys = 0; of_keys < turn_count(pass.block); of_keys++) {
         const qv_rope_backward_args rope = {turning(pass, of_keys, &grad, &grad),
                                             of_keys ? raw.k : raw.q};
         QV_TRY(QV_DISPATCH(op, rope_backward, &rope));

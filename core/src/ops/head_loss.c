@@ -13,15 +13,33 @@ static int64_t rows_per_chunk(const qv_operation *op, const qv_head_loss_job *jo
     return qv_divide_up(job->layer.m, qv_divide_up(job->layer.m, most));
 }
 
+/* A GPU decodes the weight for each float backward product. Doing so once for all chunks takes no
+ * more memory in 16 bits, where it is decoded whole anyway. */
+static qv_status prepare_way_back(qv_operation *op, const qv_head_loss_job *job,
+                                  qv_bound_weight *weight) {
+    const qv_layer *layer = &job->layer;
+    *weight = layer->weight;
+    if (!job->grad_x || !qv_on_gpu(op->device) || layer->dtype == QV_F32 ||
+        weight->format == &qv_float_format || layer->int8.backward != QV_INT8_BACKWARD_FLOAT ||
+        layer->m == 0 || layer->m <= rows_per_chunk(op, job))
+        return QV_OK;
+    void *matrix = qv_temporary(op, layer->dtype, weight->n, weight->k);
+    *weight =
+        (qv_bound_weight){&qv_float_format, weight->n, weight->k, layer->dtype, .parts = {matrix}};
+    return qv_run_decode(op, &(qv_decoding){layer->weight, weight->n, NULL, layer->dtype, matrix});
+}
+
 qv_status qv_run_head_loss(qv_operation *op, const void *head_loss_job) {
     const qv_head_loss_job *job = head_loss_job;
     const qv_dtype dtype = job->layer.dtype;
     const int64_t rows = job->layer.m, classes = job->layer.weight.n, width = job->layer.weight.k;
     const size_t held = op->scratch_held;
-    qv_layer chunk = job->layer;
+    qv_layer chunk = job->layer, way_back = job->layer;
+    QV_TRY(prepare_way_back(op, job, &way_back.weight));
+    const size_t held_with_weight = op->scratch_held;
     for (int64_t first = 0; first < rows; first += chunk.m) {
         const int64_t most = rows_per_chunk(op, job);
-        chunk.m = rows - first < most ? rows - first : most;
+        chunk.m = way_back.m = rows - first < most ? rows - first : most;
         void *logits = qv_temporary(op, dtype, chunk.m, classes);
         const qv_forward head = {chunk, qv_advanced(job->x, dtype, first * width),
                                  .output.y = logits};
@@ -35,12 +53,13 @@ qv_status qv_run_head_loss(qv_operation *op, const void *head_loss_job) {
                                             .loss = qv_advanced(job->losses, QV_F32, first),
                                             .grad_logits = job->grad_x ? logits : NULL};
         const qv_backward back = {
-            chunk, logits, {.grad_z = qv_advanced(job->grad_x, dtype, first * width)}};
+            way_back, logits, {.grad_z = qv_advanced(job->grad_x, dtype, first * width)}};
         QV_TRY(qv_run_forward(op, &head));
         QV_TRY(QV_DISPATCH(op, row_losses, &loss));
         if (job->grad_x) QV_TRY(qv_run_backward(op, &back));
-        qv_release_temporaries(op, held);
+        qv_release_temporaries(op, held_with_weight);
     }
+    qv_release_temporaries(op, held);
     return QV_OK;
 }
 

@@ -15,79 +15,91 @@ QV_HOST_DEVICE int block_columns(qv_expansion_kind kind) {
     return WARPS * TILE_COLUMNS * (kind == QV_EXPAND_GATED ? 1 : 2);
 }
 
+// The products for a tile. Number [i][j] has the values 2j and 2j + 1 of the units 2i and 2i + 1.
+using Sums = float[UNITS / 2][UNIT / 2][4];
+
 // Four ranks of each of the lane's rows. Only the first 8 rows can have several slices.
-DEVICE void load_low(Four (&values)[UNITS], const qv_low &low, int64_t m, int64_t row,
-                     int64_t rank) {
+DEVICE void load_low(Four (&values)[UNITS], const qv_low &low, int64_t m, const float *source,
+                     int rows) {
     static_assert(QV_UNSUMMED_ROWS <= 8);
-    const float *first = low.sums + row * low.rank + rank;
 #pragma unroll
     for (int i = 0; i < UNITS; i++)
-        values[i] =
-            load_pack<float, 4>(first + 8 * i * low.rank, rank < low.rank && row + 8 * i < m, true);
-    if (rank >= low.rank || row >= m) return;
+        values[i] = load_pack<float, 4>(source + 8 * i * low.rank, 8 * i < rows, true);
+    if (low.slices == 1 || rows == 0) return;
 #pragma unroll 4
-    for (int64_t slice = 1; slice < low.slices; slice++) {
-        const Four more = load_pack<float, 4>(first + slice * m * low.rank);
+    for (int slice = 1; slice < int(low.slices); slice++) {
+        const Four more = load_pack<float, 4>(source += m * low.rank);
 #pragma unroll
         for (int i = 0; i < 4; i++) values[0].values[i] += more.values[i];
     }
 }
 
-// Product number j gives a lane the values 2j and 2j + 1 of its units.
 template <bool TENSOR_CORES>
-DEVICE void add_term(Floats (&totals)[UNITS], const qv_expansion &term, int64_t m, Places places) {
-    uint32_t dropped = 0;
-    if (term.wide.dropout.threshold != 0) {
-#pragma unroll 1
-        for (int i = 0; i < UNITS; i++) dropped |= dropped_bits(term.wide, places, i) << UNIT * i;
-    }
-    const int64_t top = places.row - lane_group(), left = places.column - lane_member() * UNIT;
+DEVICE void multiply_term(Sums &sums, const qv_expansion &term, int64_t m, Places places) {
+    const int64_t left = places.column - lane_member() * UNIT, rank = term.low.rank;
     const int64_t column = left + lane_group() / 2 * UNIT + lane_group() % 2;
+    const int rows = count_within(places.row, m, ROWS);
+    const int columns = count_within(column, term.wide.columns, UNIT);
+    const float *low_row = term.low.sums + places.row * rank, *up_row = term.up + column * rank;
 #pragma unroll 1
-    for (int64_t first_rank = 0; first_rank < term.low.rank; first_rank += RANK_STEP) {
-        const int64_t rank = first_rank + 4 * lane_member();
+    for (int64_t first_rank = 0; first_rank < rank; first_rank += RANK_STEP) {
+        const int64_t own = first_rank + 4 * lane_member();
         Four low[UNITS], up[UNIT / 2];
 #pragma unroll
         for (int j = 0; j < UNIT / 2; j++)
-            up[j] = load_pack<float, 4>(term.up + (column + 2 * j) * term.low.rank + rank,
-                                        rank < term.low.rank && column + 2 * j < term.wide.columns,
-                                        true);
-        load_low(low, term.low, m, places.row, rank);
+            up[j] = load_pack<float, 4>(up_row + own + 2 * j * rank, own < rank && 2 * j < columns, true);
+        load_low(low, term.low, m, low_row + own, own < rank ? rows : 0);
 #pragma unroll
-        for (int i = 0; i < UNITS; i += 2) {
-            if (!TENSOR_CORES && top + 8 * i >= m) break;
-            const float *upper = low[i].values, *lower = low[i + 1].values;
+        for (int i = 0; i < UNITS / 2; i++) {
+            if (!TENSOR_CORES && places.row - lane_group() + 16 * i >= m) break;
+            const float *upper = low[2 * i].values, *lower = low[2 * i + 1].values;
 #pragma unroll
-            for (int j = 0; j < UNIT / 2; j++) {
-                float sums[4] = {};
+            for (int r = 0; r < 4; r += 2) {
+                const float scaled[] = {__fmul_rn(upper[r], term.scale), __fmul_rn(lower[r], term.scale),
+                                        __fmul_rn(upper[r + 1], term.scale), __fmul_rn(lower[r + 1], term.scale)};
 #pragma unroll
-                for (int r = 0; r < 4; r += 2)
-                    multiply<TENSOR_CORES, false>(sums,
-                                                  {upper[r], lower[r], upper[r + 1], lower[r + 1]},
-                                                  {up[j].values[r], up[j].values[r + 1]});
-#pragma unroll
-                for (int s = 0; s < 4; s++) {
-                    const int unit = i + s / 2, value = 2 * j + s % 2;
-                    float &total = totals[unit].values[value];
-                    if (!(dropped >> (UNIT * unit + value) & 1))
-                        total = fmaf(sums[s], term.scale, total);
-                }
+                for (int j = 0; j < UNIT / 2; j++)
+                    multiply<TENSOR_CORES, false>(sums[i][j], scaled, {up[j].values[r], up[j].values[r + 1]});
             }
         }
     }
 }
 
-template <class T, bool TENSOR_CORES>
-DEVICE void add_terms(Unit<T> (&tile)[UNITS], const qv_expansions &job, int first, int count,
-                      Places places) {
-    Floats totals[UNITS];
-#pragma unroll
-    for (int i = 0; i < UNITS; i++) totals[i] = values_of<T>(tile[i]);
+DEVICE float &sum_at(Sums &sums, int unit, int value) {
+    return sums[unit / 2][value / 2][unit % 2 * 2 + value % 2];
+}
+
+DEVICE void drop_sums(Sums &sums, const qv_wide &wide, Places places) {
+    uint32_t dropped = 0;
 #pragma unroll 1
-    for (int term = first; term < first + count; term++)
-        add_term<TENSOR_CORES>(totals, job.list[term], job.rows.m, places);
+    for (int i = 0; i < UNITS; i++) dropped |= dropped_bits(wide, places, i) << UNIT * i;
 #pragma unroll
-    for (int i = 0; i < UNITS; i++) tile[i] = unit_of<T>(totals[i]);
+    for (int i = 0; i < UNITS * UNIT; i++) {
+        if (dropped >> i & 1) sum_at(sums, i / UNIT, i % UNIT) = 0.0f;
+    }
+}
+
+// With dropout, each term has a mask of its own, and so is added on its own.
+template <class T, bool TENSOR_CORES>
+DEVICE void add_terms(Unit<T> (&tile)[UNITS], const qv_expansions &job, int term, int end, Places places) {
+#pragma unroll 1
+    while (term < end) {
+        const qv_wide &wide = job.list[term].wide;
+        const bool drops = wide.dropout.threshold != 0;
+        Sums sums = {};
+#pragma unroll 1
+        do {
+            multiply_term<TENSOR_CORES>(sums, job.list[term++], job.rows.m, places);
+        } while (!drops && term < end && job.list[term].wide.dropout.threshold == 0);
+        if (drops) drop_sums(sums, wide, places);
+#pragma unroll
+        for (int i = 0; i < UNITS; i++) {
+            Floats values = values_of<T>(tile[i]);
+#pragma unroll
+            for (int j = 0; j < UNIT; j++) values.values[j] += sum_at(sums, i, j);
+            tile[i] = unit_of<T>(values);
+        }
+    }
 }
 
 DEVICE Floats times(Floats a, const Floats &b) {
@@ -124,16 +136,6 @@ DEVICE void store_grad_gates(Unit<T> (&tile)[UNITS], const qv_expansions &job, P
     store_units<T>(ups, job.grad_gates[1], job.rows.m, places);
 }
 
-// For a warp's 64 columns, from `left` on.
-template <class T>
-DEVICE void prefetch_gates(const qv_expansions &job, int64_t top, int64_t left) {
-    const int64_t row = top + threadIdx.x % WARP;
-    if (row >= job.rows.m) return;
-#pragma unroll
-    for (const qv_wide &half : job.gates)
-        prefetch_line(static_cast<const T *>(half.data) + row * half.stride + left);
-}
-
 // With few rows, the wait for the adapter's matrix would be most of the kernel's time.
 DEVICE void prefetch_up(const qv_expansion &term, int64_t left) {
     const int64_t column = left + threadIdx.x % WARP;
@@ -166,11 +168,10 @@ __global__ void __launch_bounds__(THREADS, TENSOR_CORES ? 4 : 2)
 #pragma unroll
     for (int tile = 0; tile < 2; tile++)
         load_units<T>(tiles[tile], job.list[term_of(tile)].wide, m, places_of(tile));
-    if (job.kind == QV_EXPAND_GATED_BACKWARD) prefetch_gates<T>(job, top, left);
     // The tiles change places after each turn, so that one copy of the code serves both.
 #pragma unroll 1
     for (int tile = 0; tile < 2; tile++) {
-        add_terms<T, TENSOR_CORES>(tiles[0], job, term_of(tile), term_count, places_of(tile));
+        add_terms<T, TENSOR_CORES>(tiles[0], job, term_of(tile), term_of(tile) + term_count, places_of(tile));
         if (job.kind == QV_EXPAND_GATED_BACKWARD)
             store_grad_gates<T>(tiles[0], job, places_of(tile));
         store_units<T>(tiles[0], job.list[term_of(tile)].wide, m, places_of(tile));

@@ -92,18 +92,36 @@ DEVICE void load_units(Unit<T> (&units)[N], const qv_wide &wide, int64_t m, Plac
     }
 }
 
+// Spelled out, as the compiler would split an assignment into words.
+template <class T>
+DEVICE void store_whole(void *destination, const Unit<T> &unit) {
+#pragma unroll
+    for (int i = 0; i < int(sizeof unit / sizeof(uint4)); i++) {
+        const uint32_t *words = unit.values + 4 * i;
+        asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(static_cast<uint4 *>(destination) + i),
+                     "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+    }
+}
+
 template <class T, int N>
 DEVICE void store_units(const Unit<T> (&units)[N], const qv_wide &wide, int64_t m, Places places) {
     const int count = count_within(places.column, wide.columns, UNIT);
     const int rows = count > 0 ? count_within(places.row, m, N * places.row_step) : 0;
-    Bits<T> *destination = static_cast<Bits<T> *>(wide.data) + places.row * wide.stride + places.column;
+    const int64_t step = places.row_step * wide.stride;
+    Bits<T> *destination =
+        static_cast<Bits<T> *>(wide.data) + places.row * wide.stride + places.column;
+    if (wide.whole) {
 #pragma unroll
-    for (int i = 0; i < N; i++, destination += places.row_step * wide.stride) {
-        if (i * places.row_step >= rows) break;
+        for (int i = 0; i < N; i++, destination += step) {
+            if (i * places.row_step < rows) store_whole<T>(destination, units[i]);
+        }
+        return;
+    }
+#pragma unroll
+    for (int i = 0; i < N; i++, destination += step) {
         Unit<T> unit = units[i];
-        if (wide.whole) *reinterpret_cast<Unit<T> *>(destination) = unit;
 #pragma unroll 1
-        for (int j = 0; !wide.whole && j < count; j++, shift_in<T>(unit, 0))
+        for (int j = 0; i * places.row_step < rows && j < count; j++, shift_in<T>(unit, 0))
             destination[j] = Bits<T>(unit.values[0]);
     }
 }

@@ -1,12 +1,12 @@
-// From wide rows to the rank: a block takes 32 rows, one slice of the columns and 16 ranks.
+// From wide rows to the rank: a block takes 64 rows, one slice of the columns and 16 ranks.
 #include "kernels/lora/fragments.cuh"
 
 namespace {
 
 constexpr int WARPS = 8, THREADS = WARPS * WARP;
-constexpr int ROW_TILES = 4, ROWS = 8 * ROW_TILES;
+// With fewer rows, fetching the thin matrix again for each block would be what limits the speed.
+constexpr int ROW_TILES = 8, ROWS = 8 * ROW_TILES;
 constexpr int STEP = 4 * UNIT; // the columns of one load of a warp
-constexpr int STEPS_AT_ONCE = 2;
 
 using Four = Pack<float, 4>;
 
@@ -16,40 +16,32 @@ DEVICE void add(Four &total, const Four &more) {
 }
 
 template <class T, bool TENSOR_CORES>
-DEVICE void multiply_steps(float (&sums)[ROW_TILES][4], const qv_shrinking &term, int64_t m,
-                           int64_t top, int64_t first_rank, int64_t left) {
+DEVICE void multiply_step(float (&sums)[ROW_TILES][4], const qv_shrinking &term, int64_t m,
+                          int64_t top, int64_t first_rank, int64_t left) {
     const int64_t pitch = round_up(term.wide.columns, UNIT);
-    const auto places = [&](int step) {
-        return Places{top + lane_group(), left + step * STEP + lane_member() * UNIT, 8};
+    const Places places{top + lane_group(), left + lane_member() * UNIT, 8};
+    Unit<T> units[ROW_TILES];
+    Floats down[2];
+    load_units<T>(units, term.wide, m, places);
+#pragma unroll
+    for (int i = 0; i < 2; i++) {
+        const int64_t rank = first_rank + 8 * i + lane_group();
+        down[i] = load_pack<float, UNIT>(term.down + rank * pitch + places.column,
+                                         rank < term.low.rank && places.column < pitch, true);
+    }
+    apply_dropout<T>(units, term.wide, places);
+    const float *first = down[0].values, *second = down[1].values;
+    const auto multiply_tile = [&](int tile) {
+        const Floats x = values_of<T>(units[tile]);
+#pragma unroll
+        for (int j = 0; j < UNIT; j += 2)
+            multiply<TENSOR_CORES, true>(sums[tile], {first[j], second[j], first[j + 1], second[j + 1]},
+                                         {x.values[j], x.values[j + 1]});
     };
-    Unit<T> units[STEPS_AT_ONCE][ROW_TILES];
-    Floats down[STEPS_AT_ONCE][2];
+    multiply_tile(0);
+    if (top + 8 >= m) return;
 #pragma unroll
-    for (int step = 0; step < STEPS_AT_ONCE; step++) {
-        const int64_t column = places(step).column;
-        load_units<T>(units[step], term.wide, m, places(step));
-#pragma unroll
-        for (int i = 0; i < 2; i++) {
-            const int64_t rank = first_rank + 8 * i + lane_group();
-            down[step][i] = load_pack<float, UNIT>(term.down + rank * pitch + column,
-                                                   rank < term.low.rank && column < pitch, true);
-        }
-    }
-#pragma unroll
-    for (int step = 0; step < STEPS_AT_ONCE; step++) {
-        apply_dropout<T>(units[step], term.wide, places(step));
-        const float *first = down[step][0].values, *second = down[step][1].values;
-#pragma unroll
-        for (int tile = 0; tile < ROW_TILES; tile++) {
-            if (!TENSOR_CORES && top + 8 * tile >= m) break;
-            const Floats x = values_of<T>(units[step][tile]);
-#pragma unroll
-            for (int j = 0; j < UNIT; j += 2)
-                multiply<TENSOR_CORES, true>(sums[tile],
-                                             {first[j], second[j], first[j + 1], second[j + 1]},
-                                             {x.values[j], x.values[j + 1]});
-        }
-    }
+    for (int tile = 1; tile < ROW_TILES; tile++) multiply_tile(tile);
 }
 
 // With few rows, the wait for the adapter's matrix would be most of the kernel's time.
@@ -80,12 +72,11 @@ __global__ void __launch_bounds__(THREADS, TENSOR_CORES ? 2 : 1)
     wait_for_previous_kernel();
     if (top >= m) return;
 
-    constexpr int WARP_COLUMNS = STEPS_AT_ONCE * STEP;
     const int warp = threadIdx.x / WARP;
     float sums[ROW_TILES][4] = {};
 #pragma unroll 1
-    for (int64_t column = left + warp * WARP_COLUMNS; column < right; column += WARPS * WARP_COLUMNS)
-        multiply_steps<T, TENSOR_CORES>(sums, term, m, top, first_rank, column);
+    for (int64_t column = left + warp * STEP; column < right; column += WARPS * STEP)
+        multiply_step<T, TENSOR_CORES>(sums, term, m, top, first_rank, column);
 #pragma unroll
     for (int i = 0; i < 4 * ROW_TILES; i++)
         of_warp[warp][i / 4 * 8 + 2 * lane_member() + i % 2][lane_group() + i % 4 / 2 * 8] =
@@ -93,7 +84,8 @@ __global__ void __launch_bounds__(THREADS, TENSOR_CORES ? 2 : 1)
     __syncthreads();
 
     const int row = threadIdx.x / 4, rank = 4 * lane_member();
-    if (row >= ROWS || top + row >= m || first_rank + rank >= low.rank) return;
+    static_assert(THREADS == 4 * ROWS);
+    if (top + row >= m || first_rank + rank >= low.rank) return;
     Four total = load_pack<float, 4>(&of_warp[0][row][rank]);
 #pragma unroll
     for (int other = 1; other < WARPS; other++)
