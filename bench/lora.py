@@ -25,17 +25,19 @@ def add_adapters(model: Any, rank: int, spread: float = 0) -> Any:
         task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear"
     )
     model = peft.get_peft_model(model, config).train()
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator(model.device).manual_seed(0)
     for name, each in model.named_parameters():
         if each.requires_grad:  # A as PEFT draws it
             bound = each.shape[1] ** -0.5 if "lora_A" in name else spread
-            each.data.copy_((2 * torch.rand(each.shape, generator=generator) - 1) * bound)
+            drawn = torch.rand(each.shape, generator=generator, device=each.device)
+            each.data.copy_((2 * drawn - 1) * bound)
     return model
 
 
-def fused(model: Any) -> Any:
-    """In `int8_rotated`, head included."""
-    model = quaver.hf.fuse_(qt.quantize_(model, format="int8_rotated", include_head=True))
+def fused(model: Any, format: quaver.Format = "int8_rotated") -> Any:
+    """`int8_rotated` includes the head. In 4 bits it stays float, as under bitsandbytes."""
+    qt.quantize_(model, format=format, include_head=format == "int8_rotated")
+    quaver.hf.fuse_(model)
     check_fused(model)
     return model
 

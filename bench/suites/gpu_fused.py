@@ -1,4 +1,4 @@
-"""`fuse_` on Llama-3-8B's shapes against bf16: a LoRA step, its peak memory, and `generate`."""
+"""`fuse_` on Llama-3-8B's shapes against bf16 and bitsandbytes' NF4: LoRA steps, and `generate`."""
 
 from __future__ import annotations
 
@@ -27,48 +27,85 @@ def _compiled(model: Any) -> Any:
     return model
 
 
-def _step(settings: Settings) -> Iterator[Row]:
-    floating = random_llama(settings, STEP_SIZE)
-    shape = [settings.size(each) for each in BATCH]
-    ids = torch.randint(floating.config.vocab_size, shape, device=settings.device)
-    on_gpu = settings.device.type == "cuda"
-    peaks, gradients = dict[str, Result](), dict[str, torch.Tensor]()
+def _in_bitsandbytes_nf4(model: Any) -> Any:
+    """As transformers loads it, without nested scales."""
+    nn = peers.bitsandbytes().nn
+    for name, layer in list(model.model.named_modules()):
+        if type(layer) is torch.nn.Linear:
+            sizes = layer.in_features, layer.out_features
+            packed = nn.Linear4bit(*sizes, False, torch.bfloat16, False, "nf4", device="meta")
+            packed.weight = nn.Params4bit(
+                layer.weight.data, False, compress_statistics=False, quant_type="nf4", module=packed
+            )
+            model.model.set_submodule(name, packed.to(layer.weight.device))  # the move quantizes
+    model.is_loaded_in_4bit = True  # by which PEFT chooses its layer
+    return model
 
-    def enter(name: str, change: Callable[[Any], Any]) -> lora.TorchTrainer:
+
+class _Steps:
+    """Trainers of copies of one model, on one batch."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._floating = settings, random_llama(settings, STEP_SIZE)
+        shape = [settings.size(each) for each in BATCH]
+        self._ids = torch.randint(self._floating.config.vocab_size, shape, device=settings.device)
+        self._peaks, self._gradients = dict[str, Result](), dict[str, torch.Tensor]()
+
+    def enter(self, name: str, change: Callable[[Any], Any]) -> lora.TorchTrainer:
         """Also takes its peak memory, as if it ran alone."""
-        others = torch.cuda.memory_allocated() if on_gpu else 0
-        model = lora.add_adapters(change(copy.deepcopy(floating)), RANK, spread=0.01)
+        ids = self._ids
+        others = torch.cuda.memory_allocated() if ids.is_cuda else 0
+        model = lora.add_adapters(change(copy.deepcopy(self._floating)), RANK, spread=0.01)
         trainer = lora.TorchTrainer(model, in_8_bits=name == OURS)
-        gradients[name] = trainer.gradients(ids)
+        self._gradients[name] = trainer.gradients(ids)
         trainer.step(ids, RATE)
-        if on_gpu:
+        if ids.is_cuda:
             torch.cuda.reset_peak_memory_stats()
             trainer.step(ids, RATE)
-            peaks[name] = Result(name, [torch.cuda.max_memory_allocated() - others])
+            self._peaks[name] = Result(name, [torch.cuda.max_memory_allocated() - others])
         return trainer
 
-    trainers = {OURS: enter(OURS, lora.fused), lora.PEFT: enter(lora.PEFT, lambda model: model)}
-    lineup = peers.Lineup(settings)
-    lineup.add(trainers, peers.COMPILE, partial(enter, peers.COMPILE, _compiled))
-    lora.check_fused(trainers[OURS].model)
-    contenders = {
-        name: Contender(
-            partial(trainer.step, ids, RATE), relative_error(gradients[name], gradients[lora.PEFT])
-        )
-        for name, trainer in trainers.items()
+    def compare(self, trainers: dict[str, lora.TorchTrainer], baseline: str) -> Iterator[Row]:
+        lora.check_fused(trainers[OURS].model)
+        contenders = {
+            name: Contender(
+                partial(trainer.step, self._ids, RATE),
+                relative_error(self._gradients[name], self._gradients[baseline]),
+            )
+            for name, trainer in trainers.items()
+        }
+        ours, *others = time_in_turns(self._settings, contenders, turn=0.05).values()
+        for other in others:
+            yield speedup(f"over {other.name}", ours, other).checked(GRADIENT_ERROR_LIMIT)
+        if self._peaks:
+            yield cost("peak memory", self._peaks[OURS], self._peaks[baseline], "B")
+
+
+def _step(settings: Settings) -> Iterator[Row]:
+    steps, lineup = _Steps(settings), peers.Lineup(settings)
+    trainers = {
+        OURS: steps.enter(OURS, lora.fused),
+        lora.PEFT: steps.enter(lora.PEFT, lambda model: model),
     }
-    ours, *others = time_in_turns(settings, contenders, turn=0.05).values()
-    for other in others:
-        yield speedup(f"over {other.name}", ours, other).checked(GRADIENT_ERROR_LIMIT)
-    if on_gpu:
-        yield cost("peak memory", peaks[OURS], peaks[lora.PEFT], "B")
+    lineup.add(trainers, peers.COMPILE, partial(steps.enter, peers.COMPILE, _compiled))
+    yield from steps.compare(trainers, lora.PEFT)
+    yield from lineup.absences()
+
+
+def _nf4_step(settings: Settings) -> Iterator[Row]:
+    steps, lineup, peer = _Steps(settings), peers.Lineup(settings), peers.BITSANDBYTES
+    trainers = {OURS: steps.enter(OURS, partial(lora.fused, format="nf4"))}
+    lineup.add(trainers, peer, partial(steps.enter, peer, _in_bitsandbytes_nf4))
+    if peer in trainers:
+        yield from steps.compare(trainers, peer)
     yield from lineup.absences()
 
 
 @torch.no_grad()
 def _generate(settings: Settings) -> Iterator[Row]:
     floating = random_llama(settings, SIZES["8B"])
-    models = {OURS: lora.fused(copy.deepcopy(floating)), "bf16": floating}
+    shared = {id(each): each for each in floating.parameters()}  # which quantizing only reads
+    models = {OURS: lora.fused(copy.deepcopy(floating, shared)), "bf16": floating}
     ids = torch.randint(floating.config.vocab_size, (1, PROMPT), device=settings.device)
     wanted, count = floating(ids).logits, 2 if settings.smoke else NEW_TOKENS
     contenders = {name: generating(model, ids, count, wanted) for name, model in models.items()}
@@ -80,4 +117,5 @@ def _generate(settings: Settings) -> Iterator[Row]:
 def cases(settings: Settings) -> Iterator[Case]:
     """Eight layers and the head with rank-16 adapters at 4x512 tokens; and all 32 layers."""
     yield Case("step", partial(_step, settings))
+    yield Case("nf4-step", partial(_nf4_step, settings))
     yield Case("generate", partial(_generate, settings))

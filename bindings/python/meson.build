@@ -17,6 +17,7 @@ python.extension_module(
     'native/dlpack.c',
     'native/errors.c',
     'native/file.c',
+    'native/fingerprint.c',
     'native/formats.c',
     'native/frame.c',
     'native/graph.c',

@@ -19,7 +19,8 @@ TOKENS = torch.tensor([IDS[:16], IDS[16:32], IDS[32:]])
 
 
 def base(family="llama", format=None, attention="sdpa", **options):
-    model = build(family, num_hidden_layers=2, intermediate_size=128, **FAMILIES[family] | options)
+    sizes = dict(num_hidden_layers=2, intermediate_size=128)
+    model = build(family, **sizes | FAMILIES[family] | options)
     model.set_attn_implementation(attention)
     model.requires_grad_(False)
     return qt.quantize_(model, format=format) if format else model
@@ -31,21 +32,26 @@ def adapted(model, **options):
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", **options))
 
 
-def pair(model):
+def pair(model, device="cpu"):
     """A fused copy, and the model."""
-    return quaver.hf.fuse_(copy.deepcopy(model)), model
+    return quaver.hf.fuse_(copy.deepcopy(model)).to(device), model.to(device)
+
+
+def moved(inputs, device):
+    return {key: each.to(device) if torch.is_tensor(each) else each for key, each in inputs.items()}
 
 
 def gradients(model):
     found = [each.grad for each in model.parameters() if each.requires_grad]
     whole = [each.full_tensor() if hasattr(each, "full_tensor") else each for each in found]
     model.zero_grad()
-    return torch.cat([each.flatten().float() for each in whole])
+    return torch.cat([each.flatten().float().cpu() for each in whole])
 
 
 def step(model, input_ids=TOKENS, **inputs):
     """The loss and the gradients."""
-    loss = model(input_ids=input_ids, **{"labels": input_ids} | inputs).loss
+    inputs = {"input_ids": input_ids, "labels": input_ids} | inputs
+    loss = model(**moved(inputs, next(model.parameters()).device)).loss
     loss.backward()
     return loss.detach(), gradients(model)
 
@@ -54,11 +60,12 @@ def step(model, input_ids=TOKENS, **inputs):
 def assert_close(found, wanted, limit=2e-4):
     for ours, theirs in zip(found, wanted, strict=True):
         assert ours.dtype == theirs.dtype and ours.shape == theirs.shape
-        assert torch.dist(ours.float(), theirs.float()) <= limit * theirs.float().norm()
+        ours, theirs = ours.float().cpu(), theirs.float().cpu()
+        assert torch.dist(ours, theirs) <= limit * theirs.norm()
 
 
 def assert_fused(model):
     report = quaver.hf.fusion_report(model)
-    assert len(report.fused) == 3 and not report.ordinary, str(report)
     blocks = [each for each in model.modules() if type(each).__name__.endswith("DecoderLayer")]
+    assert len(report.fused) == len(blocks) + 1 and not report.ordinary, str(report)
     assert all(vars(each)["_why_not_fused"] == "" for each in blocks)  # they were really called

@@ -71,6 +71,19 @@ static void *payload_of(PyObject *tensor) {
     return (char *)tensor + getters.offset;
 }
 
+bool has_torch_getters(void) {
+    return getters.offset != 0;
+}
+
+bool read_torch_memory(PyObject *tensor, torch_memory *memory) {
+    void *payload = payload_of(tensor);
+    if (getters.data(payload, &memory->data) || getters.dtype(payload, &memory->dtype) ||
+        getters.rank(payload, &memory->rank))
+        return false;
+    return memory->rank == 0 ||
+           !(getters.shape(payload, &memory->shape) || getters.strides(payload, &memory->strides));
+}
+
 column_cache *open_cache(PyObject *capsule) {
     column_cache *cache = PyCapsule_GetPointer(capsule, CACHE_CAPSULE);
     if (!cache || cache->is_open || !getters.offset) return NULL;
@@ -96,22 +109,15 @@ cache_slot *next_slot(column_cache *cache) {
 }
 
 qv_tensor *reuse_slot(const cache_slot *slot, PyObject *tensor, int32_t *gpu) {
-    void *payload = payload_of(tensor);
-    void *data;
-    int32_t dtype;
-    int64_t rank;
-    int64_t *shape;
-    int64_t *strides;
-    if (!slot->handle || (slot->gpu < 0 && *gpu >= 0) || getters.data(payload, &data) != 0 ||
-        data != slot->data || getters.dtype(payload, &dtype) != 0 || dtype != slot->torch_dtype ||
-        getters.rank(payload, &rank) != 0 || rank != slot->rank) {
+    torch_memory memory;
+    if (!slot->handle || (slot->gpu < 0 && *gpu >= 0) || !read_torch_memory(tensor, &memory) ||
+        memory.data != slot->data || memory.dtype != slot->torch_dtype ||
+        memory.rank != slot->rank) {
         return NULL;
     }
-    if (rank > 0 && (getters.shape(payload, &shape) || getters.strides(payload, &strides))) {
-        return NULL;
-    }
-    for (int64_t i = 0; i < rank; i++) {
-        if (shape[i] != slot->dimensions[i].size || strides[i] != slot->dimensions[i].stride) {
+    for (int64_t i = 0; i < memory.rank; i++) {
+        if (memory.shape[i] != slot->dimensions[i].size ||
+            memory.strides[i] != slot->dimensions[i].stride) {
             return NULL;
         }
     }

@@ -8,8 +8,18 @@
 typedef struct column_cache column_cache;
 typedef struct cache_slot cache_slot;
 
+/* The sizes last as long as the tensor is unchanged. */
+typedef struct torch_memory {
+    void *data;
+    int32_t dtype; /* torch's */
+    int64_t rank;
+    int64_t *shape, *strides;
+} torch_memory;
+
 extern PyMethodDef column_functions[];
 bool find_torch_getters(void *library, PyObject *sample);
+bool has_torch_getters(void);
+bool read_torch_memory(PyObject *tensor, torch_memory *memory); /* needs those getters */
 column_cache *open_cache(PyObject *capsule); /* NULL while another call has it open */
 void close_cache(column_cache *cache);
 cache_slot *next_slot(column_cache *cache); /* may be NULL; moves the earlier ones */

@@ -6,6 +6,7 @@
 
 extern PyMethodDef dlpack_functions[];
 extern PyMethodDef file_functions[];
+extern PyMethodDef fingerprint_functions[];
 extern PyMethodDef graph_functions[];
 extern PyMethodDef optimizer_state_functions[];
 extern PyMethodDef writer_functions[];

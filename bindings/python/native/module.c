@@ -23,6 +23,7 @@ PyMODINIT_FUNC PyInit__native(void) {
                 PyModule_AddFunctions(module, dlpack_functions) == 0 &&
                 PyModule_AddFunctions(module, file_functions) == 0 &&
                 PyModule_AddFunctions(module, format_functions) == 0 &&
+                PyModule_AddFunctions(module, fingerprint_functions) == 0 &&
                 PyModule_AddFunctions(module, graph_functions) == 0 &&
                 PyModule_AddFunctions(module, writer_functions) == 0 &&
                 PyModule_AddFunctions(module, optimizer_state_functions) == 0 &&

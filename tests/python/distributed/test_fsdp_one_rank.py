@@ -85,3 +85,27 @@ def test_sharded_codes_arent_taken_for_weights(device, mesh, format):
         assert torch.equal(weight.full_tensor().float(), values)
         assert torch.equal(model(x), expected)
     assert type(model.state_dict()["0.weight"]) is DTensor
+
+
+@pytest.mark.parametrize("format", [None, "int8_rotated", "nf4"])
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)  # two_ranks.py has the CPU
+def test_fused_blocks_run_under_ddp_and_fsdp(device, mesh, format):
+    import fused_models  # transformers takes seconds to import
+    from quaver.hf import fuse_
+
+    def made():
+        return fused_models.adapted(fused_models.base(format=format)).train().to(device)
+
+    def sharded(model):
+        for block in model.model.model.layers:
+            qt.fully_shard(block, mesh=mesh)
+        return qt.fully_shard(model, mesh=mesh)
+
+    expected = fused_models.step(fuse_(made()))
+    recomputing = sharded(fuse_(made()))
+    recomputing.gradient_checkpointing_enable()
+    replicated = nn.parallel.DistributedDataParallel(fuse_(made()))
+    for model in replicated, fuse_(sharded(made())), recomputing:
+        for _ in range(2):
+            fused_models.assert_close(fused_models.step(model), expected)
+        fused_models.assert_fused(model)

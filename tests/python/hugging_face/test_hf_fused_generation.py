@@ -15,8 +15,9 @@ LEFT = torch.arange(6) >= torch.tensor([[0], [4], [1]])
 
 def generated(model, prompts=TOKENS[:, :6], mask=LEFT, **options):
     output = model.generate(
-        prompts,
-        attention_mask=mask.long(),
+        prompts.to(model.device),
+        attention_mask=mask.long().to(model.device),
+        disable_compile=not hasattr(model, "_is_fused"),
         max_new_tokens=8,
         min_new_tokens=8,
         pad_token_id=0,
@@ -32,8 +33,8 @@ def cache_of(output):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_cache_gives_the_ordinary_logits(family):
-    fused, ordinary = pair(adapted(base(family)))
+def test_every_cache_gives_the_ordinary_logits(family, device):
+    fused, ordinary = pair(adapted(base(family)), device)
     for options in [
         {},
         dict(cache_implementation="static"),
@@ -46,8 +47,8 @@ def test_every_cache_gives_the_ordinary_logits(family):
         assert_fused(fused)
 
 
-def test_guessed_tokens_are_cropped_from_the_cache():
-    fused, ordinary = pair(base())
+def test_guessed_tokens_are_cropped_from_the_cache(device):
+    fused, ordinary = pair(base(), device)
     options = dict(prompts=TOKENS[:1, :5].repeat(1, 3), mask=torch.ones(1, 15))
     assert_close(
         generated(fused, prompt_lookup_num_tokens=3, **options), generated(ordinary, **options)
@@ -56,8 +57,8 @@ def test_guessed_tokens_are_cropped_from_the_cache():
 
 
 @pytest.mark.parametrize("cache", [None, "static"])
-def test_the_ordinary_path_goes_on_after_right_padding(cache):
-    fused, ordinary = pair(base())
+def test_the_ordinary_path_goes_on_after_right_padding(cache, device):
+    fused, ordinary = pair(base(), device)
     options = dict(mask=LEFT.flip(1), cache_implementation=cache)
     assert_close(generated(fused, **options), generated(ordinary, **options))
     assert "has gaps" in str(fusion_report(fused))
@@ -65,13 +66,14 @@ def test_the_ordinary_path_goes_on_after_right_padding(cache):
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 @torch.no_grad()
-def test_a_cache_passes_between_both_paths_and_its_copies_stay_apart(family):
-    fused, ordinary = pair(base(family))
-    wanted = ordinary(TOKENS).logits
-    keyword, cache = cache_of(ordinary(TOKENS[:, :8]))
+def test_a_cache_passes_between_both_paths_and_its_copies_stay_apart(family, device):
+    fused, ordinary = pair(base(family), device)
+    tokens = TOKENS.to(device)
+    wanted = ordinary(tokens).logits
+    keyword, cache = cache_of(ordinary(tokens[:, :8]))
 
     def check(model, cache, start, end):
-        found = model(TOKENS[:, start:end], **{keyword: cache}).logits
+        found = model(tokens[:, start:end], **{keyword: cache}).logits
         assert_close([found], [wanted[:, start:end]])
 
     check(fused, cache, 8, 11)
@@ -79,38 +81,39 @@ def test_a_cache_passes_between_both_paths_and_its_copies_stay_apart(family):
     shallow.layers = [copy.copy(layer) for layer in cache.layers]
     check(fused, cache, 11, 12)
     for each in deep, shallow:
-        fused(TOKENS[:, :1], **{keyword: each})
+        fused(tokens[:, :1], **{keyword: each})
     check(fused, cache, 12, 13)
     check(ordinary, cache, 13, 14)
     check(fused, cache, 14, 16)
 
 
+@pytest.mark.parametrize("family", ["llama", "mistral"])
 @torch.no_grad()
-def test_decoding_copies_the_cache_only_now_and_then():
-    model = fuse_(base())
+def test_decoding_copies_the_cache_only_now_and_then(family):
+    model = fuse_(base(family))
     keyword, cache = cache_of(model(TOKENS[:1].repeat(1, 8)))
     places = []
     for _ in range(20):
         model(TOKENS[:1, :1], **{keyword: cache})
-        places.append(cache.layers[0].keys.data_ptr())
+        places.append(cache.layers[0].keys.untyped_storage().data_ptr())
     assert len(set(places)) == 1 and cache.get_seq_length() == 148
 
 
-def test_a_dynamic_rope_follows_the_length():
+def test_a_dynamic_rope_follows_the_length(device):
     rope = dict(rope_type="dynamic", rope_theta=100.0, factor=2.0)
-    fused, ordinary = pair(base(rope_parameters=rope, max_position_embeddings=8))
+    fused, ordinary = pair(base(rope_parameters=rope, max_position_embeddings=8), device)
     assert_close(generated(fused), generated(ordinary))
     assert_fused(fused)
 
 
-@pytest.mark.parametrize("window", [0, 2, 3])
-def test_a_table_shows_each_token_exactly_what_its_mask_does(window):
-    batch, queries, past = 200, 6, 2
+@pytest.mark.parametrize(("window", "batch"), [(0, 200), (2, 200), (3, 400)])
+def test_a_table_shows_each_token_exactly_what_its_mask_does(window, batch, device):
+    queries, past = 6, 2
     keys = torch.arange(past + queries)
     ends = (torch.rand(batch, queries) < 0.8).cumsum(1) + torch.randint(3, (batch, 1))
     starts = torch.randint(2, (batch, queries)).cumsum(1).maximum(ends - 3)
     mask = (keys >= starts[..., None]) & (keys < ends[..., None])
-    sequences = read_mask(mask[:, None], torch.empty(batch, queries, 1), past, window)
+    sequences = read_mask(mask[:, None].to(device), torch.empty(batch, queries, 1), past, window)
     seen = torch.zeros(batch * queries, batch * len(keys), dtype=torch.bool)
     for query, query_count, key, key_count in sequences.laid_out(len(keys)).tolist():
         for index in range(query_count):

@@ -12,9 +12,18 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
-from quaver.hf._fusing.block import CACHE_KEYWORDS, Pass, run_block
-from quaver.hf._fusing.loss import LazyLogits, chunked_loss, read_head, read_targets
-from quaver.hf._fusing.operands import NotFusedError, check_device, check_modes, check_tensor
+from quaver.hf._fusing.block import run_block
+from quaver.hf._fusing.decoding import run_whole
+from quaver.hf._fusing.devices import check_device
+from quaver.hf._fusing.loss import (
+    LazyLogits,
+    chunked_loss,
+    counted_targets,
+    read_head,
+    start_reading_targets,
+)
+from quaver.hf._fusing.operands import NotFusedError, check_modes, check_tensor
+from quaver.hf._fusing.shared import CACHE_KEYWORDS, Pass
 
 Forward = Callable[..., Any]
 
@@ -45,7 +54,10 @@ def block_forward(block: nn.Module, ordinary: Forward, /, *arguments: Any, **key
 
 def decoder_forward(decoder: Any, ordinary: Forward, /, *arguments: Any, **keywords: Any) -> Any:
     if not _is_compiling():
-        keywords[_PASS] = Pass(decoder, keywords)
+        shared = Pass(decoder, keywords)
+        if not arguments and (output := run_whole(decoder, keywords, shared)) is not None:
+            return output
+        keywords[_PASS] = shared
     return ordinary(decoder, *arguments, **keywords)
 
 
@@ -63,11 +75,11 @@ def language_model_forward(
             check_device(labels)
             if _makes_unasked_cache(keywords):
                 keywords["use_cache"] = False
-            targets = _checked_targets(model, keywords)
+            _check_call(model, keywords)
         except NotFusedError as error:
             vars(model)[LAST_REASON] = str(error)
         else:
-            return _with_chunked_loss(model, targets, **keywords)
+            return _with_chunked_loss(model, **keywords)
     return ordinary(model, **keywords)
 
 
@@ -89,7 +101,7 @@ def check_loss(model: Any, with_grad: bool) -> None:
     read_head(model, with_grad)
 
 
-def _checked_targets(model: Any, keywords: dict[str, Any]) -> Tensor:
+def _check_call(model: Any, keywords: dict[str, Any]) -> None:
     with_grad = torch.is_grad_enabled()
     check_modes()
     check_loss(model, with_grad)
@@ -98,33 +110,34 @@ def _checked_targets(model: Any, keywords: dict[str, Any]) -> Tensor:
         raise NotFusedError("the call has logits_to_keep")
     if not with_grad and vars(model.lm_head).get("_is_fsdp_managed_module"):
         raise NotFusedError("FSDP may shard the head again before an evaluation reads its logits")
-    return read_targets(model, keywords["labels"], keywords)
 
 
 def _with_chunked_loss(
     model: Any,
-    targets: Tensor,
     /,
     labels: Tensor,
     logits_to_keep: int = 0,
     return_dict: bool | None = None,
     **keywords: Any,
 ) -> Any:
+    read_targets = start_reading_targets(labels, keywords)
     outputs = dict(model.model(**keywords, return_dict=True))
     hidden = outputs.pop("last_hidden_state")
     try:
-        check_device(hidden)
         check_tensor(hidden, "the head's input")
-        if hidden.shape[:-1].numel() != len(targets):
+        head, targets = read_head(model, torch.is_grad_enabled()), read_targets()
+        check_device(head.values())
+        if hidden.shape[:-1].numel() != targets.numel():
             raise NotFusedError("the labels don't fit the input")
-        head = read_head(model, torch.is_grad_enabled())
+        counted = counted_targets(model, targets, keywords)
     except NotFusedError as error:
         vars(model)[LAST_REASON] = str(error)
         logits = model.lm_head(hidden)
         loss = model.loss_function(logits, labels, model.config.vocab_size, **keywords)
     else:
         vars(model)[LAST_REASON] = ""
-        loss = chunked_loss(hidden, head, targets, keywords.get("num_items_in_batch"))
+        hidden = hidden.to(head.values().device)  # as accelerate's wrapper of the head would
+        loss = chunked_loss(hidden, head, counted, keywords.get("num_items_in_batch"))
         logits = LazyLogits.apply(hidden, model.lm_head, head)
     result = CausalLMOutputWithPast(loss=loss, logits=logits, **outputs)
     as_dict = model.config.return_dict if return_dict is None else return_dict

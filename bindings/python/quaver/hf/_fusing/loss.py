@@ -12,9 +12,11 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from quaver import _native
 from quaver._ops.base import NEW
 from quaver.errors import UnsupportedError
+from quaver.hf._fusing.devices import start_download, upload
 from quaver.hf._fusing.lazy_tensor import LazyTensor
 from quaver.hf._fusing.operands import Linear, NotFusedError, read_frozen_linear
 from quaver.torch._layers.autograd_functions import Gradients, _first_order
+from quaver.torch._modes import autocast
 
 _IGNORED = -100
 
@@ -28,17 +30,23 @@ def read_head(model: Any, with_grad: bool) -> Linear:
     return head
 
 
-def read_targets(model: Any, labels: Any, keywords: dict[str, Any]) -> Tensor:
-    """Each position's next token, or _IGNORED. The ordinary path has the errors for bad ones."""
-    ignored, targets = keywords.get("ignore_index", _IGNORED), keywords.get("shift_labels")
-    if targets is None:
-        targets = nn.functional.pad(labels, (0, 1), value=ignored)[..., 1:]
-    counts = targets != ignored
-    is_outside = (targets < 0) | (targets >= model.lm_head.out_features)
-    if targets.dtype != torch.int64 or (counts & is_outside).any():
+def start_reading_targets(labels: Tensor, keywords: dict[str, Any]) -> Callable[[], Tensor]:
+    """The result gives each position's next token on the host, or `ignore_index`. Called once the
+    blocks are queued, it keeps no GPU waiting."""
+    if (shifted := keywords.get("shift_labels")) is not None:
+        return start_download(shifted)
+    fetch, ignored = start_download(labels), keywords.get("ignore_index", _IGNORED)
+    return lambda: nn.functional.pad(fetch(), (0, 1), value=ignored)[..., 1:]
+
+
+def counted_targets(model: Any, targets: Tensor, keywords: dict[str, Any]) -> Tensor:
+    """[2, count]: the rows that count, and their ids. The ordinary path has the errors."""
+    targets = targets.flatten()
+    (rows,) = (targets != keywords.get("ignore_index", _IGNORED)).nonzero(as_tuple=True)
+    ids = targets[rows]
+    if ids.dtype != torch.int64 or ((ids < 0) | (ids >= model.lm_head.out_features)).any():
         raise NotFusedError("the labels aren't ids of the vocabulary")
-    checked: Tensor = targets.where(counts, _IGNORED).flatten().int()
-    return checked
+    return torch.stack([rows, ids]).int()
 
 
 def _losses(x: Tensor, head: Linear, targets: Tensor, with_grad: bool) -> tuple[Any, ...]:
@@ -59,18 +67,22 @@ class _Losses(Function):
     @_first_order
     def backward(ctx: Any, grad_losses: Tensor) -> Gradients:
         (grad_x,) = ctx.saved_tensors
-        return (grad_x * grad_losses[:, None]).to(grad_x.dtype), None, None
+        return torch.mul(grad_x, grad_losses[:, None], out=torch.empty_like(grad_x)), None, None
 
 
-def chunked_loss(hidden: Tensor, head: Linear, targets: Tensor, divisor: Any) -> Tensor:
+def chunked_loss(hidden: Tensor, head: Linear, counted: Tensor, divisor: Any) -> Tensor:
     """The mean, or the sum over `divisor`, which is Trainer's num_items_in_batch."""
-    (counted,) = (targets != _IGNORED).nonzero(as_tuple=True)
-    x, targets = hidden.flatten(0, -2).index_select(0, counted), targets[counted]
+    rows, targets = upload(counted, hidden.device)
+    x = autocast(hidden)[0].flatten(0, -2).index_select(0, rows)
+    if head.matrix is not None and x.is_cuda:  # or C would cast it for each chunk
+        head = head._replace(matrix=head.matrix.to(x.dtype))
+    if isinstance(divisor, Tensor):
+        divisor = divisor.to(x.device)
     if x.requires_grad:
         losses = _Losses.apply(x, head, targets)
     else:
         losses, _ = _losses(x, head, targets, False)
-    loss: Tensor = losses.sum() / (len(counted) if divisor is None else divisor)
+    loss: Tensor = losses.sum() / (len(rows) if divisor is None else divisor)
     return loss
 
 

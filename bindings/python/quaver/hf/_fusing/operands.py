@@ -18,10 +18,13 @@ from quaver.torch._modes import is_recorded
 
 FAMILIES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
 
+JOINED_AT = "_joined_at"  # a block's attribute: where joining put the weights of q and of gate
+
 _MAX_HEAD_SIZE = 256
 _FLOATS = frozenset((torch.float32, torch.bfloat16, torch.float16))
 _PLAIN_TENSORS = Tensor, nn.Parameter
 _OTHER_ROLES = {
+    ("accelerate.hooks", "AlignDevicesHook"): "Mover",
     ("peft.tuners.lora.layer", "Linear"): "LoRA",
     ("torch.nn.modules.activation", "SiLU"): "SiLU",
     ("transformers.activations", "SiLUActivation"): "SiLU",
@@ -42,6 +45,10 @@ class Linear(NamedTuple):
     a: Tensor | None = None
     b: Tensor | None = None
 
+    def values(self) -> Any:
+        """The codes, or the matrix."""
+        return self.weight[1] if self.weight else self.matrix
+
 
 class Block(NamedTuple):
     layers: list[Linear]
@@ -51,6 +58,9 @@ class Block(NamedTuple):
     key_heads: int
     head_size: int
     number: int
+    joins: bool
+    drops: bool  # whether an adapter has dropout
+    is_unwatched: bool  # whether the block itself has no hooks that could change its call
 
 
 def _find_role(kind: type) -> str | None:
@@ -69,12 +79,6 @@ def _find_role(kind: type) -> str | None:
 
 
 role: Callable[[type], str | None] = functools.lru_cache(maxsize=256)(_find_role)
-
-
-def check_device(tensor: Tensor) -> None:
-    """The one place that says where blocks and the loss are fused."""
-    if not tensor.is_cpu:
-        raise NotFusedError(f"it is on {tensor.device.type}, and only the CPU has fused kernels")
 
 
 def check_modes() -> None:
@@ -102,22 +106,38 @@ def _only_collects_outputs(hook: Any) -> bool:
     return getattr(hook, "__name__", "") == "output_capturing_hook"
 
 
-def plain_state(module: Any, name: str, *roles: str) -> dict[str, Any]:
-    """The dict of a module that has one of these roles, and can be bypassed unnoticed."""
-    kind = type(module)
-    if roles and (role(kind) or "") not in roles:
-        raise NotFusedError(f"{name} is a {kind.__module__}.{kind.__name__}")
-    state: dict[str, Any] = module.__dict__
+def _has_hooks(state: dict[str, Any]) -> bool:
     after = state["_forward_hooks"]
-    if (
+    return bool(
         (after and not all(map(_only_collects_outputs, after.values())))
         or state["_forward_pre_hooks"]
         or state["_backward_hooks"]
         or state["_backward_pre_hooks"]
-    ):
+    )
+
+
+def _keeps_own_forward(module: Any) -> bool:
+    """For a module with a `forward` in its dict. Given a device_map, accelerate wraps that of
+    every module, mostly just to move the inputs to the module's device."""
+    state = module.__dict__
+    forward, hook = state["forward"], state.get("_hf_hook")
+    if getattr(getattr(forward, "func", None), "__module__", "") == "accelerate.hooks":
+        if role(type(hook)) != "Mover" or hook.offload or hook.no_grad or hook.io_same_device:
+            return False
+        forward = state["_old_forward"]
+    return getattr(forward, "__func__", None) is type(module).forward and forward.__self__ is module
+
+
+def plain_state(module: Any, name: str, *roles: str) -> dict[str, Any]:
+    """The dict of a module that has one of these roles, and can be bypassed unnoticed."""
+    kind = type(module)
+    if roles and role(kind) not in roles:
+        raise NotFusedError(f"{name} is a {kind.__module__}.{kind.__name__}")
+    state: dict[str, Any] = module.__dict__
+    if _has_hooks(state):
         raise NotFusedError(f"{name} has a hook")
-    if "forward" in state:
-        raise NotFusedError(f"the forward pass of {name} was replaced")
+    if "forward" in state and not _keeps_own_forward(module):
+        raise NotFusedError(f"the forward pass of {name} was replaced, as for offloading")
     return state
 
 
@@ -234,4 +254,13 @@ def read_block(block: nn.Module, with_grad: bool) -> Block:
         raise NotFusedError("its norms and biases differ in dtype or epsilon")
     key_heads = heads["k_proj"].out_features // head_size
     sizes = _window(attention), key_heads, head_size, attention["layer_idx"]
-    return Block(layers, norms, epsilons.pop(), *sizes)
+    own = block.__dict__
+    joined_at = own.get(JOINED_AT)
+    joins = bool(joined_at) and joined_at == tuple([layers[i].values().data_ptr() for i in (0, 4)])
+    drops = any(each.options.get("dropout") for each in layers if each.options)
+    is_wrapped = own.get("_compiled_call_impl") or (
+        "forward" in own and not _keeps_own_forward(block)
+    )
+    return Block(
+        layers, norms, epsilons.pop(), *sizes, joins, drops, not (is_wrapped or _has_hooks(own))
+    )
