@@ -20,6 +20,7 @@ typedef struct qv_backward_group {
     qv_sequence sequence;
     int64_t kv_head;
     const float *offsets; /* output_offset of every row and head */
+    qv_dtype key_dtype;   /* of args->grad_k and args->grad_v */
     void *room;
 } qv_backward_group;
 

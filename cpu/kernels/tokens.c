@@ -1,5 +1,6 @@
 #include "kernels/tokens.h"
 
+#include "backend/attention_rule.h"
 #include "backend/norm_rule.h"
 #include "backend/sampling_rule.h"
 #include "kernels/kernels.h"
@@ -160,6 +161,11 @@ static void *head_in(head_row at, int64_t head) {
                       at.row * at.heads->row_stride + head * at.heads->head_stride);
 }
 
+static void store_head(float *values, int64_t size, head_row to, int64_t head) {
+    for (int64_t i = 0; to.dtype == QV_F16 && i < size; i++) values[i] = qv_f16_or_nan(values[i]);
+    convert(QV_F32, values, size, to.dtype, head_in(to, head));
+}
+
 static __attribute__((noinline)) void move_heads(const qv_rope_args *args, head_row from,
                                                  int64_t count, const void *norm_weight,
                                                  const rotation *turn, head_row to) {
@@ -170,7 +176,7 @@ static __attribute__((noinline)) void move_heads(const qv_rope_args *args, head_
             normalize(values, (intptr_t)args->head_size, false, args->epsilon, args->norm_dtype,
                       norm_weight, NULL, values);
         if (turn) rotate(args, turn, values);
-        convert(QV_F32, values, args->head_size, to.dtype, head_in(to, head));
+        store_head(values, args->head_size, to, head);
     }
 }
 
@@ -255,8 +261,7 @@ static void rope_backward(const qv_rope_backward_args *backward, int64_t row) {
                              size, x);
             normalize_backward(x, size, args->epsilon, args->norm_dtype, args->q_norm, grad);
         }
-        convert(QV_F32, grad, size, args->dtype,
-                head_in((head_row){&args->turned_q, args->dtype, row}, head));
+        store_head(grad, size, (head_row){&args->turned_q, args->dtype, row}, head);
     }
 }
 

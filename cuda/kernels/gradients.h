@@ -24,9 +24,12 @@ typedef struct qv_attention_backward_job {
     /* [2, heads, query_rows]: log_sum_exp to the base 2, then the dot products of y and grad_y */
     float *row_terms;
     qv_sequence_span *query_spans, *key_spans;
+    /* For tensor cores, if sequences may share keys: [key_rows, kv_heads, 2, head_size]. It holds a
+     * key's two gradients, unrounded, from one sequence that has it to the next. */
+    float *parked_sums;
 } qv_attention_backward_job;
 
-/* Fills the job's three arrays, which the other kernels read. */
+/* Fills the job's row terms and spans, which the other kernels read. */
 QV_LAUNCHER qv_launch_prepare_attention_backward(const qv_gpu *gpu,
                                                  const qv_attention_backward_job *job);
 QV_LAUNCHER qv_launch_plain_attention_backward(const qv_gpu *gpu,

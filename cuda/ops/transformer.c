@@ -2,6 +2,7 @@
  * kernels. */
 #include "kernels/transformer.h"
 
+#include "backend/attention_rule.h"
 #include "kernels/gradients.h"
 #include "ops/ops.h"
 
@@ -175,6 +176,9 @@ qv_status qv_cuda_attention_backward(qv_call *call, const qv_attention_backward_
         QV_LAUNCH(call, qv_launch_plain_attention_backward, &job);
         return QV_OK;
     }
+    if (qv_may_share_keys(forward))
+        job.parked_sums = qv_scratch(
+            call, forward->key_rows * forward->kv_heads * forward->head_size, 2 * sizeof(float));
     QV_TRY(align_inputs(call, forward));
     QV_TRY(copy_staged(call, forward, stage_heads(call, forward, false, &job.args.grad_y), false));
     const staged_heads grad_q = stage_heads(call, forward, false, &job.args.grad_q);

@@ -98,6 +98,18 @@ TEST(cross_entropy_follows_its_formula) {
     }
 }
 
+/* A GPU keeps as much of a row as fits in shared memory, and reads the rest twice. */
+TEST_ON(ON_GPUS, cross_entropy_takes_a_large_vocabulary) {
+    for (int64_t classes = 128256; classes <= 128257; classes++)
+        EACH_FLOAT(dtype)
+            CASE("%d %s", (int)classes, qv_dtype_name(dtype)) {
+                array *logits = gaussian(dtype, SHAPE(3, classes), 3);
+                array *targets = random_targets(logits);
+                set(targets, 1, (double)classes - 1);
+                check_cross_entropy(logits, targets, qv_cross_entropy_defaults());
+            }
+}
+
 TEST(cross_entropy_takes_extreme_logits_and_targets) {
     EACH_FLOAT(dtype)
         CASE("%s", qv_dtype_name(dtype)) {

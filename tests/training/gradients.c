@@ -88,9 +88,10 @@ static bool sees(const qv_attention_options *options, int64_t position, int64_t 
            (options->window == 0 || llabs(position - key) < options->window);
 }
 
-/* Adds what one sequence gives. A matrix has a row for each head of each token. */
+/* Adds what one sequence gives. A matrix has a row for each head of each token. The softmax's mean
+ * slope is the dot product of grad_y with `y` if that is given, and else with the exact output. */
 static void add_sequence(const attention_call *call, qv_sequence sequence, matrix grad_y,
-                         head_gradients total) {
+                         const matrix *y, head_gradients total) {
     const matrix q = to_matrix(call->q), k = to_matrix(call->k), v = to_matrix(call->v);
     const int64_t size = q.columns, heads = call->q->shape.sizes[1];
     const int64_t kv_heads = call->k->shape.sizes[1], count = sequence.key_count;
@@ -105,15 +106,16 @@ static void add_sequence(const attention_call *call, qv_sequence sequence, matri
         for (int64_t key = 0, from = first; key < count; key++, from += kv_heads * size) {
             const bool seen = sees(&call->options, position, key);
             shares[key] = seen ? exp(scale * dot(q.at + at, k.at + from, size)) : 0;
-            slopes[key] = dot(grad_y.at + at, v.at + from, size);
+            slopes[key] = seen ? dot(grad_y.at + at, v.at + from, size) : 0;
             sum += shares[key];
             mean += shares[key] * slopes[key];
         }
+        if (y) mean = sum * dot(grad_y.at + at, y->at + at, size);
         for (int64_t key = 0, from = first; sum > 0 && key < count;
              key++, from += kv_heads * size) {
             const double share = shares[key] / sum,
                          score = share * (slopes[key] - mean / sum) * scale;
-            for (int64_t i = 0; i < size; i++) {
+            for (int64_t i = 0; share != 0 && i < size; i++) {
                 total.q.at[at + i] += score * k.at[from + i];
                 total.k.at[from + i] += score * q.at[at + i];
                 total.v.at[from + i] += share * grad_y.at[at + i];
@@ -124,12 +126,13 @@ static void add_sequence(const attention_call *call, qv_sequence sequence, matri
 
 typedef struct attention_gradients {
     array *q, *k, *v;
+    array *y; /* of the forward pass */
 } attention_gradients;
 
 static attention_gradients run_both_passes(const attention_call *call, array *grad_y) {
     array *q = call->q, *k = call->k, *y = zeros_like(q);
     array *log_sum_exp = zeros(QV_F32, without_last(q->shape));
-    const attention_gradients grad = {zeros_like(q), zeros_like(k), zeros_like(k)};
+    const attention_gradients grad = {zeros_like(q), zeros_like(k), zeros_like(k), y};
     RUN(qv_attention(context, in(q), in(k), in(call->v), in(call->sequences), &call->options,
                      out(y), out(log_sum_exp)));
     RUN(qv_attention_backward(context, in(grad_y), in(q), in(k), in(call->v), in(call->sequences),
@@ -138,21 +141,33 @@ static attention_gradients run_both_passes(const attention_call *call, array *gr
     return grad;
 }
 
-static void check_attention(const attention_call *call) {
+static head_gradients reference_gradients(const attention_call *call, matrix grad_y,
+                                          const matrix *y) {
     const array *q = call->q, *k = call->k;
-    array *grad_y = gaussian(q->dtype, q->shape, 1);
     head_gradients wanted = {new_matrix(q->rows, q->columns), new_matrix(k->rows, k->columns),
                              new_matrix(k->rows, k->columns)};
     const qv_sequence whole = {0, (int32_t)q->shape.sizes[0], 0, (int32_t)k->shape.sizes[0]};
     for (int64_t i = 0; i < (call->sequences ? call->sequences->rows : 1); i++)
-        add_sequence(call, call->sequences ? sequence_in(call->sequences, i) : whole,
-                     to_matrix(grad_y), wanted);
+        add_sequence(call, call->sequences ? sequence_in(call->sequences, i) : whole, grad_y, y,
+                     wanted);
     /* A row that sees one key has no gradient but its rounding, on the scale of the others'. */
     wanted.q.typical = wanted.k.typical = wanted.v.typical = 1;
+    return wanted;
+}
+
+/* Each element follows the formula for the rounded y that the pass is given. As a whole, the
+ * gradients are also those of the exact attention. */
+static void check_attention(const attention_call *call) {
+    array *grad_y = gaussian(call->q->dtype, call->q->shape, 1);
     const attention_gradients grad = run_both_passes(call, grad_y);
+    const matrix y = to_matrix(grad.y);
+    const head_gradients wanted = reference_gradients(call, to_matrix(grad_y), &y);
     expect_close("grad_q", grad.q, wanted.q);
     expect_close("grad_k", grad.k, wanted.k);
     expect_close("grad_v", grad.v, wanted.v);
+    const head_gradients exact = reference_gradients(call, to_matrix(grad_y), NULL);
+    CHECK(relative_error(grad.q, exact.q) <= error_bound(grad.q->dtype));
+    CHECK(relative_error(grad.k, exact.k) <= error_bound(grad.k->dtype));
 }
 
 static attention_call random_call(qv_dtype dtype, shape queries, int64_t keys, int64_t kv_heads) {
@@ -210,6 +225,16 @@ TEST_ON(ON_GPUS, attentions_gradients_cross_blocks_and_sequences) {
                 call.options.window = kind == 2 || kind == 3 ? 75 : 0;
                 check_attention(&call);
             }
+}
+
+/* Every second sequence has the first keys, so a sum that was rounded between them would drift. */
+TEST(keys_that_many_sequences_share_get_their_gradients_rounded_once) {
+    enum { SEQUENCES = 1000, KEYS = 4 };
+    qv_sequence *table = allocate_zeroed(SEQUENCES, sizeof *table);
+    for (int32_t i = 0; i < SEQUENCES; i++) table[i] = (qv_sequence){i, 1, i % 2 * KEYS, KEYS};
+    attention_call call = random_call(QV_BF16, SHAPE(SEQUENCES, 1, 8), 2 * (int64_t)KEYS, 1);
+    call.sequences = table_of(table, target.small ? 10 : SEQUENCES);
+    check_attention(&call);
 }
 
 static array *sequence_rows(const array *heads, int64_t first, int64_t count) {

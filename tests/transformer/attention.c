@@ -157,6 +157,30 @@ TEST(attention_takes_extreme_scores_and_keeps_nan_in_its_head) {
             }
 }
 
+/* A hidden key's weight is 0, and 0 times such a value is NaN. */
+TEST(a_value_that_is_not_finite_leaves_each_result_right_or_not_finite) {
+    enum { T = 150, BAD_KEY = 70, BAD_ELEMENT = 5, HEADS = 2, SIZE = 64 };
+    static const qv_sequence table[] = {{0, 100, 0, 100}, {100, 49, 100, 49}, {149, 1, 71, 20}};
+    for (size_t pair = 0; pair < COUNT(dtype_pairs); pair++)
+        for (int infinite = 0; infinite < 2; infinite++)
+            CASE("dtypes %zu infinite=%d", pair, infinite) {
+                attention_call call = new_call(pair, (head_sizes){HEADS, HEADS, SIZE}, T, T);
+                call.sequences = table_of(table, COUNT(table));
+                call.options.causal = true;
+                const array *clean = run(&call, NULL);
+                set(call.v, BAD_KEY * HEADS * SIZE + BAD_ELEMENT, infinite ? INFINITY : NAN);
+                const array *y = run(&call, NULL);
+                int64_t wrong = 0;
+                for (int64_t i = 0; i < y->count; i++) {
+                    const int64_t query = i / SIZE / HEADS;
+                    const bool shares = query < 100 && i % ((int64_t)HEADS * SIZE) == BAD_ELEMENT;
+                    const bool right = get(y, i) == get(clean, i) && !(shares && query >= BAD_KEY);
+                    wrong += !right && !(shares && !isfinite(get(y, i)));
+                }
+                CHECK(wrong == 0);
+            }
+}
+
 /* Disjoint queries with some gaps, any keys, and now and then a sequence that reaches outside. */
 static array *draw_table(int64_t queries, int64_t keys) {
     enum { MOST = 40 };

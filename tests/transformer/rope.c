@@ -41,12 +41,19 @@ static estimate turned(const rope_call *call, const array *x, const array *norm)
     return result;
 }
 
+/* What is too large for f16 is wanted as NaN. */
+static void expect_stored(const char *what, const array *y, estimate wanted) {
+    for (int64_t i = 0; y->dtype == QV_F16 && i < y->count; i++)
+        if (isinf(round_to(QV_F16, wanted.value.at[i]))) wanted.value.at[i] = NAN;
+    expect_inside(what, y, wanted.value, wanted.slack);
+}
+
 static void check_rope(const rope_call *call, array *x) {
     const estimate wanted = turned(call, x, NULL);
     array *y = zeros_like(x), *same = copy_of(x);
     RUN(qv_rope(context, in(x), in(call->positions), in(call->frequencies), &call->options,
                 out(y)));
-    expect_inside("y", y, wanted.value, wanted.slack);
+    expect_stored("y", y, wanted);
     RUN(qv_rope(context, in(same), in(call->positions), in(call->frequencies), &call->options,
                 in_out(same)));
     expect_equal("y in place", same, to_matrix(y));
@@ -78,7 +85,7 @@ static void expect_cached(const char *what, const array *cache, const array *bef
         wanted.value.at[slot * width + i % width] = fresh.value.at[i];
         wanted.slack.at[slot * width + i % width] = fresh.slack.at[i];
     }
-    expect_inside(what, cache, wanted.value, wanted.slack);
+    expect_stored(what, cache, wanted);
 }
 
 /* Distinct, and some of them outside the cache. */
@@ -114,10 +121,31 @@ PROPERTY(rope, "rope rope_and_cache") {
     RUN(qv_rope_and_cache(context, in(q), in(k), in(v), in(call.positions), in(call.frequencies),
                           in(slots), in(q_norm), in(k_norm), &call.options, in_out(q), in_out(keys),
                           in_out(values)));
-    expect_inside("turned_q", q, wanted.value, wanted.slack);
+    expect_stored("turned_q", q, wanted);
     expect_cached("keys", keys, before, slots, turned(&call, k, k_norm));
     expect_cached("values", values, before, slots,
                   (estimate){to_matrix(v), new_matrix(v->rows, size)});
+}
+
+/* As an infinity, the key would get a score of -infinity, and the others all the weight. */
+TEST(a_key_that_outgrows_an_f16_cache_makes_attention_nan) {
+    enum { T = 3, D = 16 };
+    static const double keys_given[] = {65519, 65520, 1e6};
+    for (size_t i = 0; i < COUNT(keys_given); i++)
+        CASE("%g", keys_given[i]) {
+            const rope_call call = new_rope(SHAPE(T), D / 2, 0);
+            array *q = filled(QV_F32, SHAPE(T, 1, D), -1e-7), *k = zeros_like(q),
+                  *y = zeros_like(q);
+            array *v = filled(QV_F32, q->shape, 1), *keys = zeros(QV_F16, q->shape);
+            array *values = zeros_like(keys);
+            array *slots = from_doubles(QV_I32, SHAPE(T), (double[]){0, 1, 2});
+            set(k, D, keys_given[i]);
+            RUN(qv_rope_and_cache(context, in(q), in(k), in(v), in(call.positions),
+                                  in(call.frequencies), in(slots), NULL, NULL, NULL, in_out(q),
+                                  in_out(keys), in_out(values)));
+            RUN(qv_attention(context, in(q), in(keys), in(values), NULL, NULL, out(y), NULL));
+            expect_close("y", y, to_matrix(filled(QV_F32, y->shape, i == 0 ? 1 : NAN)));
+        }
 }
 
 static qv_tensor *view_of(const qv_tensor *base, int64_t offset, shape sizes, shape strides) {

@@ -2,12 +2,21 @@
 #ifndef QV_BACKEND_ATTENTION_RULE_H
 #define QV_BACKEND_ATTENTION_RULE_H
 
+#include <math.h>
+
 #include "backend/host_device.h"
 #include "backend/transformer_args.h"
 
 /* Kernels keep scores in units of ln 2, where the exponential is cheapest. */
 #define QV_LOG2_E 1.44269504f
 #define QV_LN_2 0.693147181f
+
+/* What RoPE stores as f16 in place of `value`. An infinite query or key could make a score
+ * -infinity, which would hide that key and leave no trace; a NaN shows in every row that it
+ * touches. 65,520 is the least that rounds to infinity. */
+QV_HOST_DEVICE float qv_f16_or_nan(float value) {
+    return fabsf(value) < 65520.0f ? value : NAN;
+}
 
 QV_HOST_DEVICE bool qv_rows_fit(int32_t first, int32_t count, int64_t rows) {
     return first >= 0 && count >= 0 && (int64_t)first + count <= rows;
@@ -26,6 +35,10 @@ QV_HOST_DEVICE qv_sequence qv_sequence_at(const qv_attention_args *args, int64_t
                       qv_rows_fit(given.first_key, given.key_count, args->key_rows) &&
                       given.query_count <= args->max_queries && given.key_count <= args->max_keys;
     return fits ? given : none;
+}
+
+QV_HOST_DEVICE bool qv_may_share_keys(const qv_attention_args *args) {
+    return args->sequences && args->sequence_count > 1 && args->key_rows > 0 && args->kv_heads > 0;
 }
 
 /* From `begin` up to `end`, which is no less. */

@@ -125,7 +125,7 @@ static void differentiate_softmax(backward_room *room, int count, float scale) {
 static __attribute__((noinline)) void add_to_heads(const qv_backward_group *group, side own,
                                                    int64_t first, panel_line *totals,
                                                    const qv_heads *grad) {
-    const qv_dtype dtype = group->args->forward.dtype;
+    const qv_dtype dtype = own.is_keys ? group->key_dtype : group->args->forward.dtype;
     const int64_t size = group->args->forward.head_size;
     float values[QV_MAX_HEAD_SIZE] = {0};
     for (int index = 0; index < qv_min(own.count - first, PANEL_ROWS); index++) {

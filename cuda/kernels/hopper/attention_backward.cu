@@ -25,13 +25,15 @@ struct WgmmaCores {
         }
     }
 
+    // What a descriptor of a tile with so many rows gains for each step along the heads.
+    static DEVICE int offset(int step, int rows) {
+        return (step / 4 * rows * ROW_BYTES + step % 4 * MMA_BYTES) >> 4;
+    }
+
     static DEVICE void multiply(float (&sums)[OTHER_ROWS / 2], uint32_t own, uint32_t other) {
         const uint32_t team = __shfl_sync(ALL_LANES, threadIdx.x / (4 * WARP), 0);
         const uint64_t a = tile_descriptor(own + team * TEAM_ROWS * ROW_BYTES);
         const uint64_t b = tile_descriptor(other);
-        const auto offset = [](int step, int rows) {
-            return (step / 4 * rows * ROW_BYTES + step % 4 * MMA_BYTES) >> 4;
-        };
         wgmma_begin();
         first_step(sums, a, b);
 #pragma unroll

@@ -29,6 +29,17 @@ struct GradientRow {
         return {from(args.s), from(args.grad_y), from(args.grad_sum)};
     }
 
+    // The block has no loads in flight while it reduces, so it asks for a later block's row.
+    DEVICE void prefetch(int rows_ahead) const {
+        const auto ask = [&](const void *matrix) {
+            prefetch_to_l2(static_cast<const T *>(matrix) + first + rows_ahead * args.columns,
+                           uint32_t(min64(args.columns * sizeof(T), 1 << 15)));
+        };
+        ask(args.s);
+        ask(args.grad_y);
+        if (args.grad_sum) ask(args.grad_sum);
+    }
+
     template <class Body>
     DEVICE void for_each_pack(Body body) const {
 #pragma unroll
@@ -57,9 +68,7 @@ struct GradientRow {
     }
 
     // `weight_sums` is optional, and is added to unless this is its `first_row`.
-    DEVICE void run(float *weight_sums, bool first_row) {
-#pragma unroll
-        for (int i = 0; i < HELD_PACKS; i++) held[i] = load(column_of(i));
+    DEVICE void run(float *weight_sums, bool first_row) const {
         const qv_row_norm norm = measure();
         const auto normed = [&](const Inputs &inputs) {
             Floats s = to_floats(inputs.s);
@@ -105,11 +114,15 @@ struct GradientRow {
 
 template <class T, bool WHOLE>
 __global__ void __launch_bounds__(MOST_THREADS, WHOLE && sizeof(T) == 2 ? 2 : 1)
-    norm_backward(const __grid_constant__ qv_norm_backward_args args, float *slab_sums) {
+    norm_backward(const __grid_constant__ qv_norm_backward_args args, float *slab_sums, int rows_ahead) {
     let_next_kernel_start();
     wait_for_previous_kernel();
     for (int64_t index = blockIdx.x; index < args.rows; index += gridDim.x) {
         GradientRow<T, WHOLE> row{args, index * args.columns, {}};
+#pragma unroll
+        for (int i = 0; i < HELD_PACKS; i++) row.held[i] = row.load(row.column_of(i));
+        if (WHOLE && threadIdx.x == 0 && index + rows_ahead < args.rows)
+            row.prefetch(rows_ahead);
         row.run(slab_sums ? slab_sums + blockIdx.x * args.columns : nullptr, index == blockIdx.x);
     }
 }
@@ -126,6 +139,6 @@ QV_LAUNCHER qv_launch_norm_backward(const qv_gpu *gpu, const qv_norm_backward_ar
     return with_float_type(args->dtype, [&](auto type) {
         using T = decltype(type);
         return launch(gpu, shape, whole ? norm_backward<T, true> : norm_backward<T, false>, *args,
-                      slab_sums);
+                      slab_sums, 2 * gpu->sm_count);
     });
 }

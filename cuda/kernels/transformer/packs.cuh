@@ -5,15 +5,6 @@
 
 using Floats = Pack<float, PACK>;
 
-template <class T>
-DEVICE Pack<T, PACK> sum_of(const Pack<T, PACK> &a, const Pack<T, PACK> &b) {
-    Floats sum = to_floats(a);
-    const Floats other = to_floats(b);
-#pragma unroll
-    for (int i = 0; i < PACK; i++) sum.values[i] += other.values[i];
-    return from_floats<T>(sum);
-}
-
 // A pack of an optional weight or bias of any dtype, as load_pack takes it.
 DEVICE Floats load_vector(const void *vector, qv_dtype dtype, int64_t column, int64_t columns,
                           bool whole, float absent) {

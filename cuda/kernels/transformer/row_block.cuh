@@ -101,7 +101,7 @@ struct WarpRows {
     DEVICE void weigh(float (&scores)[KEYS / 2], int first) {
         if (first < block.all.begin || first > block.all.end - KEYS) {
 #pragma unroll
-            for (int h = 0; h < 2; h++) RowSoftmax::hide(scores, h, first, seen[h]);
+            for (int h = 0; h < 2; h++) hide_columns(scores, h, first, seen[h], -INFINITY);
         }
 #pragma unroll
         for (int h = 0; h < 2; h++)
@@ -117,19 +117,6 @@ struct WarpRows {
         for (int i = 0; i < WIDTH / 2; i++) weighted[i] *= fades[i / 2 % 2];
     }
 
-    // Word i of a quad's lane l and word l of its lane i change places.
-    static DEVICE void transpose_in_quad(uint32_t (&words)[4]) {
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const int distance = 1 + i / 2, low = distance == 1 ? 2 * (i % 2) : i % 2;
-            const bool upper = threadIdx.x & distance;
-            const uint32_t theirs =
-                __shfl_xor_sync(ALL_LANES, upper ? words[low] : words[low + distance], distance);
-            words[low] = upper ? theirs : words[low];
-            words[low + distance] = upper ? words[low + distance] : theirs;
-        }
-    }
-
     DEVICE void write(bool y_is_aligned) const {
         const qv_attention_args &args = block.args;
 #pragma unroll
@@ -140,18 +127,10 @@ struct WarpRows {
             const float total = softmax[h].total(), factor = inverse_of_total(total);
 #pragma unroll
             for (int i = 0; i < WIDTH / 32; i++) {
-                uint32_t words[4];
-#pragma unroll
-                for (int j = 0; j < 4; j++) {
-                    const float *pair = weighted + 16 * i + 4 * j + 2 * h;
-                    words[j] = pack_pair<T>(pair[0] * factor, pair[1] * factor);
-                }
-                transpose_in_quad(words);
-                Pack<uint16_t, 8> pack;
-                memcpy(&pack, words, sizeof pack);
+                const Pack<T, 8> pack = gather_pack<T>(weighted, h, i, factor);
                 const int element = 32 * i + threadIdx.x % 4 * 8;
                 if (own < block.rows && element < args.head_size)
-                    store_pack(head_at<uint16_t>(args.y, row, head) + element, pack, 8,
+                    store_pack(head_at<T>(args.y, row, head) + element, pack, 8,
                                y_is_aligned);
             }
             if (own < block.rows && threadIdx.x % 4 == 0)

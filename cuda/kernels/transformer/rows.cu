@@ -1,14 +1,13 @@
 // Addition, RMSNorm, LayerNorm and pooling.
 #include "backend/attention_rule.h"
 #include "backend/norm_rule.h"
-#include "kernels/common/map_packs.cuh"
 #include "kernels/common/reduce.cuh"
 #include "kernels/transformer.h"
+#include "kernels/transformer/packs.cuh"
 
 namespace {
 
 constexpr int MOST_THREADS = 1024, NORM_THREADS = 512, HELD_PACKS = 4;
-using Floats = Pack<float, PACK>;
 
 template <class T>
 DEVICE Pack<T, PACK> sum_of(const Pack<T, PACK> &a, const Pack<T, PACK> &b) {
@@ -44,20 +43,6 @@ struct NormRow {
     Pack<T, PACK> held[HELD_PACKS];
 
     static DEVICE uint32_t column_of(int pack) { return (threadIdx.x + pack * blockDim.x) * PACK; }
-
-    DEVICE Floats load_vector(const void *vector, int64_t column, float absent) const {
-        Floats values;
-#pragma unroll
-        for (float &value : values.values) value = absent;
-        if (!vector) return values;
-        const auto load = [&](auto *typed) {
-            using W = std::remove_const_t<std::remove_pointer_t<decltype(typed)>>;
-            return to_floats(load_pack<W, PACK>(typed + column, args.columns - column, whole));
-        };
-        if (args.weight_dtype == QV_F32) return load(static_cast<const float *>(vector));
-        if (args.weight_dtype == QV_F16) return load(static_cast<const f16 *>(vector));
-        return load(static_cast<const bf16 *>(vector));
-    }
 
     DEVICE void read(int64_t first) {
         const auto load = [&](int64_t column) {
@@ -127,8 +112,8 @@ struct NormRow {
     DEVICE void write() const {
         const qv_row_norm norm = measure();
         for_each_pack([&](int64_t column, Floats values) {
-            const Floats weight = load_vector(args.weight, column, 1.0f);
-            const Floats bias = load_vector(args.bias, column, 0.0f);
+            const Floats weight = load_vector(args.weight, args.weight_dtype, column, args.columns, whole, 1.0f);
+            const Floats bias = load_vector(args.bias, args.weight_dtype, column, args.columns, whole, 0.0f);
 #pragma unroll
             for (int i = 0; i < PACK; i++) {
                 const float centered =

@@ -1,6 +1,7 @@
 // The running softmax of a row of scores that lie in tensor cores' sums, four lanes to a row.
 #pragma once
 
+#include "kernels/transformer/fragments.cuh"
 #include "kernels/transformer/partial.cuh"
 
 template <class Combine>
@@ -9,21 +10,9 @@ DEVICE float reduce_quad(float value, Combine combine) {
     return combine(value, __shfl_xor_sync(ALL_LANES, value, 2));
 }
 
-// Of a lane's sums, 4 j + 2 h + c is in row lane / 4 + 8 h, column 8 j + 2 (lane % 4) + c.
 struct RowSoftmax {
     float largest = -FLT_MAX;
     float lane_total = 0.0f;
-
-    // For the columns from key `first` on.
-    template <int COUNT>
-    static DEVICE void hide(float (&scores)[COUNT], int h, int first, qv_row_range seen) {
-        const uint32_t own = uint32_t(first) + threadIdx.x % 4 * 2 - seen.begin;
-#pragma unroll
-        for (int i = 0; i < COUNT / 2; i++) {
-            if (own + (i / 2 * 8 + i % 2) >= uint32_t(seen.end - seen.begin))
-                scores[i / 2 * 4 + 2 * h + i % 2] = -INFINITY;
-        }
-    }
 
     // Turns the row's scores into weights, and gives what earlier ones are to be multiplied by.
     template <int COUNT>

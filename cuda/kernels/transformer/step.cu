@@ -125,7 +125,7 @@ struct MmaWarp {
                 scores[4 * half] = upper[0] + lower[2];
                 scores[4 * half + 1] = upper[1] + lower[3];
             }
-            RowSoftmax::hide(scores, 0, 0, {0, left});
+            hide_columns(scores, 0, 0, {0, left}, -INFINITY);
             const float fade = softmax.weigh(scores, 0, args.scale * QV_LOG2_E);
             const float fades[2] = {__shfl_sync(ALL_LANES, fade, 8 * place),
                                     __shfl_sync(ALL_LANES, fade, 8 * place + 4)};

@@ -9,7 +9,6 @@
 
 #include "kernels/mma/instructions.cuh"
 #include "kernels/transformer/fragments.cuh"
-#include "kernels/transformer/packs.cuh"
 #include "kernels/transformer/sides.cuh"
 
 // Heads in shared memory, padded with zeros to WIDTH, in panels of 64 elements with the 128-byte
@@ -49,6 +48,8 @@ struct SwizzledTile {
 
 template <class Cores>
 struct BackwardTiles {
+    static_assert(Cores::OWN_ROWS % Cores::TEAM_ROWS == 0);
+    static_assert(Cores::STAGES > 2 || !Cores::ASYNCHRONOUS);
     SwizzledTile<Cores::OWN_ROWS, Cores::WIDTH> own[2];
     SwizzledTile<Cores::OTHER_ROWS, Cores::WIDTH> other[Cores::STAGES][2];
     float row_terms[Cores::STAGES][2][Cores::OTHER_ROWS]; // if the other rows are queries
@@ -97,7 +98,7 @@ class TiledBackward {
                 ended ? qv_sequence{} : qv_sequence_at(&side.args(), index);
             const qv_row_range covered = side.rows_in(sequence, OWN);
             if (!ended && covered.begin == covered.end) continue;
-            turn_to(covered);
+            turn_to(covered, index == span.first, ended);
             if (ended) break;
             add_sequence(sequence, covered);
         }
@@ -109,8 +110,8 @@ class TiledBackward {
     BackwardTiles<Cores> &tiles;
     float (&totals)[2][WIDTH / 2]; // zeros at first
     float own_terms[2][2];
-    // Bit h is for the lane's row h: its totals count, and its gradient holds earlier totals.
-    uint32_t summing = 3, stored = 0;
+    // Bit h is for the lane's row h: its totals count, and it has some in job.parked_sums.
+    uint32_t summing = 3, parked = 0;
 
     DEVICE int head_size() const { return int(side.args().head_size); }
 
@@ -120,19 +121,38 @@ class TiledBackward {
 
     // Stores the rows that the next sequence lacks. What their totals gather meanwhile is dropped,
     // so not even a NaN gets from one sequence to another.
-    DEVICE void turn_to(qv_row_range covered) {
+    DEVICE void turn_to(qv_row_range covered, bool is_first, bool ended) {
 #pragma unroll
         for (int h = 0; h < 2; h++) {
             const bool had = summing >> h & 1, has = contains(covered, own_row(h));
-            const bool leaves = had && !has;
-            if (__any_sync(ALL_LANES, leaves)) store(h, leaves);
+            if (__any_sync(ALL_LANES, had && !has)) store(h, had && !has);
+            if (KEYS && had && !has && !is_first && !ended && is_real(h) && side.job.parked_sums) {
+                for_each_parked(h, [](float2 &kept, float &a, float &b) { kept = {a, b}; });
+                parked |= 1 << h;
+            }
 #pragma unroll
             for (int i = 0; i < Rows::GRADIENTS * WIDTH / 4; i++) {
                 float &total = totals[i / (WIDTH / 4)][i % (WIDTH / 4) / 2 * 4 + 2 * h + i % 2];
                 total = had ? total : 0.0f;
             }
-            stored |= uint32_t(leaves) << h;
+            if (KEYS && has && !had && parked >> h & 1)
+                for_each_parked(h, [](float2 kept, float &a, float &b) { a = kept.x, b = kept.y; });
             summing ^= uint32_t(had != has) << h;
+        }
+    }
+
+    DEVICE bool is_real(int h) const { return own_row(h) < side.all_rows() - side.first_row; }
+
+    template <class Body>
+    DEVICE void for_each_parked(int h, Body body) {
+        const int64_t head = (side.first_row + own_row(h)) * side.args().kv_heads + side.head;
+        float *sums = side.job.parked_sums + 2 * head * head_size() + threadIdx.x % 4 * 2;
+#pragma unroll
+        for (int i = 0; i < 2 * WIDTH / 8; i++) {
+            const int which = i / (WIDTH / 8), j = i % (WIDTH / 8);
+            if (8 * j < head_size())
+                body(*reinterpret_cast<float2 *>(sums + which * head_size() + 8 * j),
+                     totals[which][4 * j + 2 * h], totals[which][4 * j + 2 * h + 1]);
         }
     }
 
@@ -142,12 +162,10 @@ class TiledBackward {
         for (int i = 0; i < Rows::GRADIENTS * WIDTH / 32; i++) {
             const int which = i / (WIDTH / 32), piece = i % (WIDTH / 32);
             const int element = 32 * piece + threadIdx.x % 4 * 8;
-            Pack<T, PACK> pack =
+            const Pack<T, 8> pack =
                 gather_pack<T>(totals[which], h, piece, which == 0 ? side.args().scale : 1.0f);
-            if (!wanted || row >= side.all_rows() || element >= head_size()) continue;
-            T *to = head_at<T>(side.gradient(which), row, side.head) + element;
-            if (KEYS && stored >> h & 1) pack = sum_of(pack, load_pack<T, PACK>(to));
-            store_pack(to, pack);
+            if (wanted && is_real(h) && element < head_size())
+                store_pack(head_at<T>(side.gradient(which), row, side.head) + element, pack);
         }
     }
 

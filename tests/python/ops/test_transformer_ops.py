@@ -56,6 +56,25 @@ def test_a_prompt_goes_through_a_cache(device):
     close(sums[0], (q[0] * k[0].repeat_interleave(2, 0)).sum(-1) / 4)
 
 
+def test_gradients_are_those_of_autograd(device):
+    x = torch.randn(150, 8, 16, device=device, requires_grad=True)
+    gain = torch.randn(16, device=device, requires_grad=True)
+    q, k, v = turned(F.rms_norm(x, (16,), gain, 1e-5)).split([4, 2, 2], 1)
+    heads_first = (each.transpose(0, 1) for each in (q, k, v))
+    wanted = F.scaled_dot_product_attention(*heads_first, is_causal=True, enable_gqa=True)
+    grad_y = torch.randn_like(q)
+    wanted.backward(grad_y.transpose(0, 1))
+
+    with torch.no_grad():
+        sums, grad_gain = torch.empty(150, 4, device=device), torch.empty_like(gain)
+        y = ops.attention(q, k, v, log_sum_exp=sums, causal=True)
+        grad = torch.cat(ops.attention_backward(grad_y, q, k, v, y, sums, causal=True), 1)
+        grad = ops.rope_backward(grad, count(150, device), FREQUENCIES.to(device))
+        grad = ops.rms_norm_backward(grad, x, gain, grad_weight=grad_gain)
+    assert (grad - x.grad).norm() < 1e-5 * x.grad.norm()
+    assert (grad_gain - gain.grad).norm() < 1e-5 * gain.grad.norm()
+
+
 def test_pooling_and_choosing_tokens(device):
     x = torch.randn(3, 5, 40, device=device)
     close(ops.pool(x, normalize=True), F.normalize(x.mean(1)))
