@@ -77,6 +77,7 @@ core_sources = files(
   'src/ops/linear.c',
   'src/ops/lora.c',
   'src/ops/mlp.c',
+  'src/ops/moments.c',
   'src/ops/norms.c',
   'src/ops/optimizer_options.c',
   'src/ops/optimizer_state.c',

@@ -77,6 +77,7 @@ suites = files(
   'models/model_loading.c',
   'models/model_passes.c',
   'models/model_training.c',
+  'optimizer/optimizer_codes.c',
   'optimizer/optimizer_lists.c',
   'optimizer/optimizer_methods.c',
   'optimizer/optimizer_rounding.c',

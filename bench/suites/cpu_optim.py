@@ -13,6 +13,7 @@ from bench.optim import COPY, FUSED, STEP_ERROR_LIMIT, Parameters
 from bench.timing import time_in_turns
 
 COUNT = 16 << 20
+GAPS = 1, 30, 1e3, 1e4, 1e5, 1e6  # how many times the others' gradient one value of a block gets
 
 
 def _adamw(settings: Settings) -> Iterator[Row]:
@@ -67,9 +68,32 @@ def _wide_gradients() -> Iterator[Row]:
     yield cost("", ours, Result("32-bit", [_largest_update(optim.fused_adamw)]), "lr")
 
 
+def _mean_quiet_steps(settings: Settings, make: optim.MakeOptimizer) -> list[float]:
+    """For each gap, the quiet values' mean step in the last third of a run."""
+    generator, steps = torch.Generator().manual_seed(0), 30 if settings.smoke else 3000
+    sizes = torch.ones(len(GAPS), 16, optim.BLOCK_SIZE)
+    sizes[..., 0] = torch.tensor(GAPS)[:, None]
+    parameter = torch.zeros_like(sizes, requires_grad=True)
+    optimizer, total = make([parameter]), torch.zeros(len(GAPS))
+    for step in range(steps):
+        parameter.detach().zero_()
+        parameter.grad = sizes * torch.randn(sizes.shape, generator=generator).add_(0.3)
+        optimizer.step()
+        if step >= steps - steps // 3:
+            total -= parameter.detach()[..., 1:].mean((1, 2))
+    return [float(each) / (steps // 3) / optim.LEARNING_RATE for each in total]
+
+
+def _uneven_gradients(settings: Settings) -> Iterator[Row]:
+    ours, exact = (_mean_quiet_steps(settings, make) for make in (optim.adamw, optim.fused_adamw))
+    for gap, step, wanted in zip(GAPS, ours, exact, strict=True):
+        yield cost(f"gap {gap:g}", Result(OURS, [step]), Result("32-bit", [wanted]), "lr")
+
+
 def cases(settings: Settings) -> Iterator[Case]:
     """AdamW, LAMB, the block-wise ops and the size of AdamW's updates."""
     yield Case("adamw", partial(_adamw, settings))
     yield Case("lamb", partial(_lamb, settings))
     yield Case("blockwise", partial(_blockwise, settings))
     yield Case("largest-update", _wide_gradients)
+    yield Case("uneven-gradients", partial(_uneven_gradients, settings))

@@ -101,13 +101,14 @@ QV_INLINE run load_run(const qv_tensor_step *step, int64_t start, int64_t count,
     r.count = count;
     r.param = as_floats(t->dtype, t->param, start, count, workspace->param);
     r.grad = as_floats(t->dtype, t->grad, start, count, workspace->grad);
-    if (t->quantized && qv_divides_moments_by_second(step->options->method))
-        qv_zero_moments_without_second(step, start, count, workspace);
     QV_EACH_MOMENT(moment) {
         r.old_scales[moment] = 1.0f;
         if (!t->moments[moment]) {
             r.old_moments[moment] = r.new_moments[moment] = NULL;
         } else if (t->quantized) {
+            if (moment != QV_MOMENT_SECOND &&
+                memchr((const uint8_t *)t->moments[moment] + start, 0, (size_t)count))
+                qv_settle_code_0(step, moment, start, count, workspace->decoded[moment]);
             r.old_moments[moment] = workspace->decoded[moment];
             r.old_scales[moment] = qv_old_scale(step, moment, start);
             r.new_moments[moment] = workspace->advanced[moment];
@@ -174,9 +175,8 @@ QV_INLINE void store_lanes(qv_optimizer_method method, const qv_step_coefficient
         if (!has_moment(method, r, moment)) continue;
         const vf value = *moment_of(&l->element, moment);
         vf_store_as(QV_F32, r->new_moments[moment], i, left, value);
-        summary->highest[moment] = vf_max(summary->highest[moment], value);
-        if (moment != QV_MOMENT_SECOND)
-            summary->lowest[moment] = vf_min(summary->lowest[moment], value);
+        summary->largest[moment] =
+            vf_max(summary->largest[moment], moment == QV_MOMENT_SECOND ? value : vf_abs(value));
     }
     const vf param = qv_step_descend(c, l->element.param, l->update);
     vf_store_as(QV_F32, r->param, i, left, vf_select(l->skipped, l->element.param, param));
@@ -186,7 +186,7 @@ QV_INLINE void store_lanes(qv_optimizer_method method, const qv_step_coefficient
 QV_INLINE int64_t update_ordinary(qv_optimizer_method method, qv_step_coefficients c, run r,
                                   qv_block_summary *summary) {
     qv_block_summary in_registers;
-    QV_EACH_MOMENT(moment) in_registers.lowest[moment] = in_registers.highest[moment] = vf_splat(0);
+    QV_EACH_MOMENT(moment) in_registers.largest[moment] = vf_splat(0);
     int64_t i = 0;
     for (; !c.skip_zeros && i + QV_LANES <= r.count; i += QV_LANES) {
         lanes l = load_lanes(method, c, &r, i, QV_LANES);

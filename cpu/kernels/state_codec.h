@@ -1,13 +1,14 @@
 /* A moment's values to and from codes, by the rounding of backend/state_rounding.h.
  *
- * Positions come from the books' closed form. A magnitude is taken to its nearest power of ten, the
- * edge, above which a decade of n equal steps begins. With s = magnitude n / edge - n, the position
- * is n plus the least of three lines in s: those of the narrow steps below the edge, of the gap
- * across it, and of the wide steps above. A book's first and last gaps are off that pattern. */
+ * Positions in the dynamic books come from their closed form. A magnitude is taken to its nearest
+ * power of ten, the edge, above which a decade of n equal steps begins. With s = magnitude n / edge
+ * - n, the position is n plus the least of three lines in s: those of the narrow steps below the
+ * edge, of the gap across it, and of the wide steps above. A book's first and last gaps are off
+ * that pattern. */
 #ifndef QV_CPU_KERNELS_STATE_CODEC_H
 #define QV_CPU_KERNELS_STATE_CODEC_H
 
-#include "backend/code_book.h"
+#include "backend/state_rounding.h"
 #include "simd/elements.h"
 
 /* Codes are stored and decoded this many at a time. Every whole block is a multiple of it. */
@@ -37,10 +38,10 @@ QV_INLINE vf vf_keep_where_positive(vf non_negative, vf v) {
     return vf_keep(non_negative > 0.0f, v);
 }
 
-QV_INLINE void qv_store_code_run(uint8_t *codes, const vf placed[QV_RUN_VECTORS]) {
+QV_INLINE void qv_store_code_run(uint8_t *codes, const vi placed[QV_RUN_VECTORS]) {
     QV_UNROLL
     for (int64_t i = 0; i < QV_RUN_VECTORS; i++)
-        vi_store_8(codes + i * QV_LANES, vi_truncate(vf_min(placed[i], vf_splat(255))));
+        vi_store_8(codes + i * QV_LANES, vi_min(placed[i], vi_splat(255)));
 }
 
 typedef const float *qv_state_decoder;
@@ -67,7 +68,27 @@ QV_INLINE void qv_decode_run(qv_state_decoder values, const uint8_t *codes, floa
 }
 #endif
 
-/* What turns one block of a moment into codes. */
+/* qv_wide_entry() over a run. */
+QV_INLINE void qv_decode_wide_run(const uint8_t *codes, float *entries) {
+    QV_UNROLL
+    for (int64_t i = 0; i < QV_CODE_RUN; i += QV_LANES) {
+        const vi code = vi_load_u8(codes + i);
+        const vi bits = vi_min(vi_min(QV_WIDE_BITS(FINE, code), QV_WIDE_BITS(MIDDLE, code)),
+                               QV_WIDE_BITS(COARSE, code));
+        vi_store(entries + i, bits & (code > 0));
+    }
+}
+
+/* The codes of qv_wide_position(). */
+QV_INLINE vi vi_wide_codes(vf x, int32_t threshold) {
+    const vi bits = (vi)x;
+    const vi upper =
+        vi_max(QV_WIDE_PLACE(FINE, bits, threshold), QV_WIDE_PLACE(MIDDLE, bits, threshold));
+    const vi lower = vi_max(QV_WIDE_PLACE(COARSE, bits, threshold), vi_splat(QV_CODE_UNIT));
+    return vi_min(vi_max(upper, lower), bits) >> QV_CODE_UNIT_BITS;
+}
+
+/* What turns one block of a moment into codes of a dynamic book. */
 typedef struct qv_state_encoder {
     bool is_signed;
     float least_entry; /* of the book's positive ones */
@@ -89,8 +110,7 @@ QV_INLINE qv_located qv_locate(qv_state_encoder encoder, vf values) {
     return (qv_located){x, (vf)n, s};
 }
 
-/* The codes as floats, yet to be truncated. That takes -1, which the signed book lacks, to code 0.
- */
+/* The codes as floats, yet to be truncated. */
 QV_INLINE vf vf_place(qv_state_encoder encoder, qv_located at) {
     const bool is_signed = encoder.is_signed;
     const float unit = is_signed ? 0x1p96f : 0x1p97f;
@@ -98,16 +118,16 @@ QV_INLINE vf vf_place(qv_state_encoder encoder, qv_located at) {
     const vf least_line = vf_min(vf_min(at.s, at.s * 0.2f), across);
     const vf steps = vf_fma(least_line, vf_splat(1 / 1.8f), at.n);
 
-    /* The unsigned book's threshold joins the lines' constants, which saves an addition. */
-    const float first_offset = is_signed ? -0.5f : encoder.threshold - 1.5f;
-    const float last_slope = (is_signed ? 128.0f : 256.0f) / 0.9f;
-    const float last_offset = is_signed ? 128 - last_slope : 255 - last_slope + encoder.threshold;
-    const vf magnitude = is_signed ? vf_abs(at.x) : at.x;
-    const vf position = vf_max(vf_fma(steps, vf_splat(unit), vf_splat(first_offset)),
-                               vf_fma(magnitude, vf_splat(last_slope), vf_splat(last_offset)));
-    if (!is_signed) return vf_keep_where_positive(at.x, position);
-
-    const vf level = vf_min(position, magnitude * (1 / encoder.least_entry));
+    if (!is_signed) { /* the threshold joins the lines' constants, which saves an addition */
+        const float last_slope = 256 / 0.9f, last_offset = 255 - last_slope + encoder.threshold;
+        const vf position =
+            vf_max(vf_fma(steps, vf_splat(unit), vf_splat(encoder.threshold - 1.5f)),
+                   vf_fma(at.x, vf_splat(last_slope), vf_splat(last_offset)));
+        return vf_keep_where_positive(at.x, position);
+    }
+    /* A signed moment stays below its book's last gap. */
+    const vf level = vf_min(vf_fma(steps, vf_splat(unit), vf_splat(-0.5f)),
+                            vf_abs(at.x) * (1 / encoder.least_entry));
     return (vf)((vi)level ^ ((vi)at.x & INT32_MIN)) + (QV_SIGNED_ZERO_CODE + encoder.threshold);
 }
 

@@ -2,7 +2,6 @@
 #ifndef QV_CPU_KERNELS_STEP_STATE_H
 #define QV_CPU_KERNELS_STEP_STATE_H
 
-#include "backend/state_rounding.h"
 #include "kernels/optimizer.h"
 #include "kernels/state_codec.h"
 #include "kernels/step_lanes.h"
@@ -12,15 +11,16 @@
     QV_UNROLL for (int moment = 0; (moment) < QV_MOMENT_COUNT; (moment)++)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-/* Over a block's advanced moments, lane by lane. */
+/* The largest magnitudes among a block's advanced moments, lane by lane. */
 typedef struct qv_block_summary {
-    vf lowest[QV_MOMENT_COUNT], highest[QV_MOMENT_COUNT];
+    vf largest[QV_MOMENT_COUNT];
 } qv_block_summary;
 
 /* One moment's block on its way into the workspace. Meanwhile the first moment prefetches that
  * block's gradient, and the others its parameter. */
 typedef struct qv_block_load {
     qv_state_decoder book;
+    bool is_wide; /* in place of `book` */
     const uint8_t *codes;
     float *decoded;
     const void *upcoming;
@@ -36,14 +36,10 @@ QV_INLINE float *qv_scale_at(const qv_tensor_step *step, int moment, int64_t ind
            (index >> __builtin_ctzll((uint64_t)step->options->block_size));
 }
 
-/* The scale by which a step reads the block that has `index`: 0 if its codes have been zeroed. */
+/* What the decoded entries of the block that has `index` are to be multiplied by. */
 QV_INLINE float qv_old_scale(const qv_tensor_step *step, int moment, int64_t index) {
-    const int64_t size = step->options->block_size, start = index & -size;
-    const uint8_t *codes = (const uint8_t *)step->tensor->moments[moment] + start;
-    const size_t count = (size_t)qv_min(size, step->tensor->count - start);
-    const bool zeroed =
-        moment != QV_MOMENT_SECOND && codes[0] == 0 && memcmp(codes, codes + 1, count - 1) == 0;
-    return zeroed ? 0.0f : *qv_scale_at(step, moment, index);
+    const float scale = *qv_scale_at(step, moment, index);
+    return moment == QV_MOMENT_SECOND ? fabsf(scale) : scale;
 }
 
 QV_INLINE qv_block_load qv_block_load_at(const qv_tensor_step *step, int moment, int64_t start,
@@ -52,8 +48,11 @@ QV_INLINE qv_block_load qv_block_load_at(const qv_tensor_step *step, int moment,
     const void *upcoming = moment == QV_MOMENT_FIRST ? t->grad : t->param;
     return (qv_block_load){
         qv_state_decoder_for(step->books[qv_book_of(moment)], moment != QV_MOMENT_SECOND),
-        (const uint8_t *)t->moments[moment] + start, workspace->decoded[moment],
-        qv_element(upcoming, t->dtype, start), qv_element_bytes(t->dtype)};
+        moment == QV_MOMENT_SECOND && qv_is_wide(*qv_scale_at(step, moment, start)),
+        (const uint8_t *)t->moments[moment] + start,
+        workspace->decoded[moment],
+        qv_element(upcoming, t->dtype, start),
+        qv_element_bytes(t->dtype)};
 }
 
 QV_INLINE void qv_prefetch_values(const qv_block_load *load, int64_t i, int count) {
@@ -61,6 +60,14 @@ QV_INLINE void qv_prefetch_values(const qv_block_load *load, int64_t i, int coun
     QV_UNROLL
     for (int k = 0; k < count; k += FLOATS_A_LINE)
         __builtin_prefetch((const char *)load->upcoming + (i + k) * load->upcoming_bytes);
+}
+
+/* Decodes a run of codes as the block's elements from `i`. */
+QV_INLINE void qv_load_run(const qv_block_load *load, const uint8_t *codes, int64_t i) {
+    if (load->is_wide)
+        qv_decode_wide_run(codes, load->decoded + i);
+    else
+        qv_decode_run(load->book, codes, load->decoded + i);
 }
 
 /* Decodes `count` elements from `start`, all in one block, and leaves their scale to the rule. */
@@ -72,28 +79,28 @@ static void qv_load_block(const qv_tensor_step *step, int64_t start, int64_t cou
         const qv_block_load load = qv_block_load_at(step, moment, start, workspace);
         for (int64_t i = 0; i < whole; i += QV_CODE_RUN) {
             qv_prefetch_values(&load, i, QV_CODE_RUN);
-            qv_decode_run(load.book, load.codes + i, load.decoded + i);
+            qv_load_run(&load, load.codes + i, i);
         }
         if (whole == count) continue;
         uint8_t padded[QV_CODE_RUN] = {0};
         memcpy(padded, load.codes + whole, (size_t)(count - whole));
-        qv_decode_run(load.book, padded, load.decoded + whole);
+        qv_load_run(&load, padded, whole);
     }
 }
 
-/* Zeroes the decoded first and slow moments of the elements whose second moment has code 0. */
-QV_INLINE void qv_zero_moments_without_second(const qv_tensor_step *step, int64_t start,
-                                              int64_t count, qv_step_workspace *workspace) {
-    const uint8_t *codes = (const uint8_t *)step->tensor->moments[QV_MOMENT_SECOND] + start;
-    if (!memchr(codes, 0, (size_t)count)) return;
-    for (int64_t i = 0; i < count; i += QV_LANES) {
-        const vi has_second = vf_load(workspace->decoded[QV_MOMENT_SECOND] + i) != 0.0f;
-        QV_EACH_MOMENT(moment) {
-            float *decoded = workspace->decoded[moment] + i;
-            if (moment != QV_MOMENT_SECOND && step->tensor->moments[moment])
-                vf_store(decoded, vf_keep(has_second, vf_load(decoded)));
-        }
-    }
+/* Zeroes a signed moment's decoded entries where code 0 stands for zero. No step writes that code.
+ */
+static __attribute__((noinline)) void qv_settle_code_0(const qv_tensor_step *step, int moment,
+                                                       int64_t start, int64_t count,
+                                                       float *decoded) {
+    const qv_step_tensor *t = step->tensor;
+    const uint8_t *codes = t->moments[moment], *second = t->moments[QV_MOMENT_SECOND];
+    const int64_t size = step->options->block_size, first = start & -size;
+    const bool is_zero =
+        qv_code_0_is_zero(*qv_scale_at(step, moment, start),
+                          qv_top_code(codes + first, qv_min(size, t->count - first)));
+    for (int64_t i = start; i < start + count; i++)
+        if (codes[i] == 0 && (is_zero || (second && second[i] == 0))) decoded[i - start] = 0.0f;
 }
 
 enum { QV_STRIP_RUNS = 8 };
@@ -119,9 +126,19 @@ QV_INLINE void qv_encode_strip(qv_state_encoder encoder, const float *values, in
             x[pair + k] = vf_place(encoder, (qv_located){x[pair + k], n[pair + k], s[pair + k]});
     }
     for (int64_t run = 0, i = start; run < runs; run++, i += QV_CODE_RUN) {
-        qv_store_code_run(codes + i, x + run * QV_RUN_VECTORS);
-        qv_decode_run(next.book, next.codes + i, next.decoded + i);
+        vi placed[QV_RUN_VECTORS];
+        QV_UNROLL
+        for (int64_t k = 0; k < QV_RUN_VECTORS; k++)
+            placed[k] = vi_truncate(x[run * QV_RUN_VECTORS + k]);
+        qv_store_code_run(codes + i, placed);
+        qv_load_run(&next, next.codes + i, i);
     }
+}
+
+QV_INLINE void qv_store_short_run(uint8_t *codes, int64_t count, const vi placed[QV_RUN_VECTORS]) {
+    uint8_t padded[QV_CODE_RUN];
+    qv_store_code_run(padded, placed);
+    memcpy(codes, padded, (size_t)count);
 }
 
 QV_INLINE void qv_encode_moment(qv_state_encoder encoder, const float *values, int64_t count,
@@ -132,12 +149,33 @@ QV_INLINE void qv_encode_moment(qv_state_encoder encoder, const float *values, i
                         codes, next);
     if (whole == count) return;
 
-    vf placed[QV_RUN_VECTORS] = {0};
+    vi placed[QV_RUN_VECTORS] = {0};
     for (int64_t i = whole, k = 0; i < count; i += QV_LANES, k++)
-        placed[k] = vf_place(encoder, qv_locate(encoder, vf_load_as(QV_F32, values, i, count - i)));
-    uint8_t padded[QV_CODE_RUN];
-    qv_store_code_run(padded, placed);
-    memcpy(codes + whole, padded, (size_t)(count - whole));
+        placed[k] = vi_truncate(
+            vf_place(encoder, qv_locate(encoder, vf_load_as(QV_F32, values, i, count - i))));
+    qv_store_short_run(codes + whole, count - whole, placed);
+}
+
+QV_INLINE void qv_encode_wide_moment(float inverse_scale, int32_t threshold, const float *values,
+                                     int64_t count, uint8_t *codes, qv_block_load next) {
+    const int64_t whole = count & -QV_CODE_RUN;
+    for (int64_t i = 0; i < whole; i += QV_CODE_RUN) {
+        vi placed[QV_RUN_VECTORS];
+        QV_UNROLL
+        for (int64_t k = 0; k < QV_RUN_VECTORS; k++)
+            placed[k] =
+                vi_wide_codes(vf_load(values + i + k * QV_LANES) * inverse_scale, threshold);
+        qv_store_code_run(codes + i, placed);
+        qv_prefetch_values(&next, i, QV_CODE_RUN);
+        qv_load_run(&next, next.codes + i, i);
+    }
+    if (whole == count) return;
+
+    vi placed[QV_RUN_VECTORS] = {0};
+    for (int64_t i = whole, k = 0; i < count; i += QV_LANES, k++)
+        placed[k] =
+            vi_wide_codes(vf_load_as(QV_F32, values, i, count - i) * inverse_scale, threshold);
+    qv_store_short_run(codes + whole, count - whole, placed);
 }
 
 /* Encodes the advanced moments as the block at `start`, and meanwhile decodes the block at `next`,
@@ -148,24 +186,29 @@ static void qv_store_block(const qv_tensor_step *step, int64_t start, int64_t co
     float inverses[QV_MOMENT_COUNT] = {0};
     QV_EACH_MOMENT(moment) {
         if (!t->moments[moment]) continue;
-        const float highest = vf_max_lanes(summary->highest[moment]);
-        const float scale =
-            moment == QV_MOMENT_SECOND
-                ? qv_block_scale(highest)
-                : qv_signed_block_scale(-vf_max_lanes(-summary->lowest[moment]), highest);
-        *qv_scale_at(step, moment, start) = scale;
-        inverses[moment] = qv_inverse_scale(scale);
+        const bool is_second = moment == QV_MOMENT_SECOND;
+        const float top =
+            is_second ? 1 : step->books[QV_CODE_BOOK_SIGNED]->values[QV_TOP_SIGNED_CODE];
+        const float scale = qv_state_scale(vf_max_lanes(summary->largest[moment]), top);
+        *qv_scale_at(step, moment, start) = is_second && t->unsigned_second ? fabsf(scale) : scale;
+        inverses[moment] = qv_inverse_scale(is_second ? fabsf(scale) : scale);
     }
     QV_EACH_MOMENT(moment) {
         if (!t->moments[moment]) continue;
+        const int32_t threshold = qv_state_threshold(&step->draws, start, moment);
+        const float *values = workspace->advanced[moment];
+        uint8_t *codes = (uint8_t *)t->moments[moment] + start;
+        const qv_block_load load = qv_block_load_at(step, moment, next, workspace);
+        if (moment == QV_MOMENT_SECOND && !t->unsigned_second) {
+            qv_encode_wide_moment(inverses[moment], threshold, values, count, codes, load);
+            continue;
+        }
         const bool is_signed = qv_book_of(moment) == QV_CODE_BOOK_SIGNED;
         const float *entries = step->books[qv_book_of(moment)]->values;
-        const qv_state_encoder encoder = {
-            is_signed, entries[is_signed ? QV_SIGNED_ZERO_CODE + 1 : 1], inverses[moment],
-            qv_state_threshold(&step->draws, start, moment)};
-        qv_encode_moment(encoder, workspace->advanced[moment], count,
-                         (uint8_t *)t->moments[moment] + start,
-                         qv_block_load_at(step, moment, next, workspace));
+        const qv_state_encoder encoder = {is_signed,
+                                          entries[is_signed ? QV_SIGNED_ZERO_CODE + 1 : 1],
+                                          inverses[moment], (float)threshold / QV_CODE_UNIT};
+        qv_encode_moment(encoder, values, count, codes, load);
     }
 }
 

@@ -19,12 +19,12 @@ QV_INLINE vf vf_keep_where_positive(vf non_negative, vf v) {
 }
 
 /* Codes past 255 become 255. */
-QV_INLINE void qv_store_code_run(uint8_t *codes, const vf placed[QV_RUN_VECTORS]) {
-    const vs low = vs_pack(vi_truncate(placed[0]), vi_truncate(placed[1]));
+QV_INLINE void qv_store_code_run(uint8_t *codes, const vi placed[QV_RUN_VECTORS]) {
+    const vs low = vs_pack(placed[0], placed[1]);
 #ifdef QV_SIMD_AVX512
     vs_store_bytes(codes, low);
 #else
-    const vs high = vs_pack(vi_truncate(placed[2]), vi_truncate(placed[3]));
+    const vs high = vs_pack(placed[2], placed[3]);
     const vf bytes = (vf)_mm256_packus_epi16((__m256i)low, (__m256i)high);
     vi_store(codes, (vi)vf_pick(bytes, (vi){0, 4, 1, 5, 2, 6, 3, 7}));
 #endif
@@ -39,8 +39,8 @@ QV_INLINE qv_state_decoder qv_state_decoder_for(const qv_book_tables *tables, bo
     return (qv_state_decoder){vf_load(tables->slopes), vf_load(tables->intercepts), is_signed};
 }
 
-/* Computes the entries, which is faster than looking them up. 0 and 1 are exact, and the others
- * right to a few units of their last place. */
+/* Computes the entries, which is faster than looking them up. 0 and those that give a block its
+ * scale are exact, and the others right to a few units of their last place. */
 QV_INLINE void qv_decode_run(qv_state_decoder book, const uint8_t *codes, float *entries) {
     QV_UNROLL
     for (int64_t i = 0; i < QV_CODE_RUN; i += QV_LANES) {

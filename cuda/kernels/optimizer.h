@@ -23,7 +23,7 @@ typedef struct qv_squares {
 typedef struct __attribute__((aligned(16))) qv_tensor_rule {
     qv_step_coefficients coefficients;
     qv_step_draws draws;
-    bool stochastic_rounding;
+    bool stochastic_rounding, unsigned_second;
 } qv_tensor_rule;
 
 /* All pointers are to GPU memory. The tensors' tiles are numbered through the whole list. */

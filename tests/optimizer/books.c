@@ -6,6 +6,19 @@ const float *book_values(qv_code_book book) {
     return values[book];
 }
 
+const float *wide_book(void) {
+    static float values[QV_CODE_BOOK_SIZE];
+    if (values[1] != 0) return values;
+    int code = QV_CODE_BOOK_SIZE - 1;
+    values[code--] = 1;
+    for (int binade = 1; code > 0; binade++) {
+        const int steps = binade <= 5 ? 16 : binade <= 19 ? 8 : 4;
+        for (int step = steps - 1; step >= 0 && code > 0; step--)
+            values[code--] = ldexpf(1 + (float)step / (float)steps, -binade);
+    }
+    return values;
+}
+
 int code_at_most(const float *book, double x) {
     int code = 0;
     for (int step = QV_CODE_BOOK_SIZE / 2; step; step /= 2)

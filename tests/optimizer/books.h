@@ -12,6 +12,9 @@
 /* The library's own, which the block-wise suite pins. */
 const float *book_values(qv_code_book book);
 
+/* That of the second moments that a step stores. */
+const float *wide_book(void);
+
 /* In an ascending book: the last entry that is at most x (or else the first), and the nearest. */
 int code_at_most(const float *book, double x);
 int nearest_code(const float *book, double x);

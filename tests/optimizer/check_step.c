@@ -35,15 +35,20 @@ static void expect_float_moment(const parameter *p, int moment, const wanted_ele
     }
 }
 
-/* The scale is the block's entry of largest magnitude, with its sign. */
-static bool is_block_scale(double scale, int moment, const wanted_element *block, int64_t count) {
+/* The scale gives the block's largest magnitude the top code. Only the unsigned book's is positive.
+ */
+static bool is_block_scale(double scale, const parameter *p, int moment,
+                           const wanted_element *block, int64_t count) {
+    const double top = moment == SECOND ? 1 : book_of(moment, scale)[TOP_SIGNED_CODE];
+    const double largest = (moment == SECOND && p->unsigned_second ? scale : -scale) * top;
     bool reached = false;
     for (int64_t i = 0; i < count; i++) {
         const bounded x = block[i].moments[moment];
-        if (fabs(x.value) - x.slack > fmax(fabs(scale), 0x1p-120)) return false;
-        reached |= fabs(x.value - scale) <= x.slack;
+        const double slack = x.slack + (top == 1 ? 0 : FLT_EPSILON * largest);
+        if (fabs(x.value) - slack > fmax(largest, 0x1p-120)) return false;
+        reached |= fabs(fabs(x.value) - largest) <= slack;
     }
-    return scale == 0 || (reached && fabs(scale) >= 0x1p-120);
+    return scale == 0 || (reached && largest >= 0x1p-120);
 }
 
 /* Where x lies among the codes, running linearly from each to the next. */
@@ -59,8 +64,8 @@ typedef struct interval {
 
 /* The thresholds u for which `code` is the whole part of the moment's position plus u. */
 static interval thresholds_giving(double code, int moment, bounded m, double scale) {
-    const float *book = book_values(book_of(moment));
-    const double x = scale != 0 ? m.value / scale : 0;
+    const float *book = book_of(moment, scale);
+    const double x = scale != 0 ? m.value / factor_of(moment, scale) : 0;
     const double slack = scale != 0 ? m.slack / fabs(scale) : 0;
     interval position = {position_in(book, x - slack), position_in(book, x + slack)};
     if (moment == SECOND && x - slack > 0x1p-120) position.low = fmax(position.low, 1);
@@ -75,13 +80,14 @@ static void expect_coded_moment(const parameter *p, int moment, const wanted_ele
     for (int64_t start = 0; start < count; start += size) {
         const int64_t end = start + size < count ? start + size : count;
         const double scale = get(p->scales[moment], start / size);
-        if (!EXPECT(is_block_scale(scale, moment, wanted + start, end - start),
+        if (!EXPECT(is_block_scale(scale, p, moment, wanted + start, end - start),
                     "%s: %.9g isn't the scale of block %lld", moment_names[moment], scale,
                     (long long)(start / size)))
             return;
         interval shared = {0x1p-14, 1 - 0x1p-14};
         for (int64_t i = start; i < end; i++) {
             const double code = get(p->moments[moment], i);
+            CHECK(moment == SECOND || (code >= 1 && code <= TOP_SIGNED_CODE));
             const interval own = thresholds_giving(code, moment, wanted[i].moments[moment], scale);
             shared = (interval){fmax(shared.low, own.low), fmin(shared.high, own.high)};
             if (!EXPECT(shared.low < shared.high,

@@ -362,6 +362,7 @@ TEST_ON(ON_REQUEST, a_tensor_past_two_to_the_31) {
     RUN(qv_optimizer_step(context, &entry, 1, &step));
     CHECK(get(controls.grad_norm, 0) == 3);
     CHECK(read_element(entry.param, last) == -0.5 && read_element(entry.param, last - 1) == 0);
-    CHECK(fabs(read_element(entry.first_scales, last / options.block_size) - 0.3) < 1e-6);
+    const double scale = read_element(entry.first_scales, last / options.block_size);
+    CHECK(fabs(scale * book_of(FIRST, scale)[(int)read_element(entry.first, last)] - 0.3) < 1e-6);
     qv_optimizer_state_destroy(&entry);
 }

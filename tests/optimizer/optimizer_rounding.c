@@ -42,7 +42,8 @@ static double largest_move(const parameter *p, matrix before) {
 TEST(each_block_rounds_by_one_threshold_in_every_decade) {
     EACH_METHOD(method) CASE("%s", method_name(method)) {
         parameter p = new_parameter(undecayed(method, 0.01), QV_F32, SHAPE(1500), 8);
-        for (int step = 0; step < 6; step++) {
+        for (int step = 0; step < 12; step++) {
+            p.unsigned_second = step / 3 == 1 || step == 10; /* each book follows each */
             draw_spanning_gradient(&p);
             for (int64_t i = 0; step > 1 && i < p.grad->count; i++)
                 if (i > 1000 || random_below(3) == 0)
@@ -130,19 +131,26 @@ static qv_optimizer_options *with_long_memory(qv_optimizer_method method) {
     return options;
 }
 
+/* The quiet values are all but the first of each block. */
+static void expect_like_mean_steps(const qv_optimizer_options *options, const float *draws,
+                                   gradient_change *change, int first, int last) {
+    const int size = (int)options->block_size;
+    double mean_step[2] = {0, 0};
+    for (int twin = NARROW; twin <= WIDE; twin++) {
+        const float *descent =
+            descents(options, twin == NARROW ? 8 : 32, draws, change, first, last);
+        for (int i = 0; i < FOLLOWED; i++) mean_step[twin] += i % size ? descent[i] : 0;
+        mean_step[twin] /= (last - first) * FOLLOWED * (1 - 1.0 / size);
+    }
+    EXPECT(fabs(mean_step[NARROW] / mean_step[WIDE] - 1) < 0.1,
+           "the mean step is %g rates, and 32-bit's %g", mean_step[NARROW], mean_step[WIDE]);
+}
+
 static void expect_quiet_values_to_follow(gradient_change *change, int first, int last) {
     const float *draws = new_draws();
     EACH_METHOD(method) CASE("%s", method_name(method)) {
         if (target.small && method != QV_OPTIMIZER_ADAM) continue;
-        double mean_step[2] = {0, 0};
-        for (int twin = NARROW; twin <= WIDE; twin++) {
-            const float *descent = descents(with_long_memory(method), twin == NARROW ? 8 : 32,
-                                            draws, change, first, last);
-            for (int i = 0; i < FOLLOWED; i++) mean_step[twin] += i % BLOCK ? descent[i] : 0;
-            mean_step[twin] /= (last - first) * FOLLOWED * (1 - 1.0 / BLOCK);
-        }
-        EXPECT(fabs(mean_step[NARROW] / mean_step[WIDE] - 1) < 0.1,
-               "the mean step is %g rates, and 32-bit's %g", mean_step[NARROW], mean_step[WIDE]);
+        expect_like_mean_steps(with_long_memory(method), draws, change, first, last);
     }
 }
 
@@ -152,6 +160,40 @@ TEST(moments_follow_32_bit_state_beside_a_spike) {
 
 TEST(moments_follow_32_bit_state_when_their_gradients_shrink) {
     expect_quiet_values_to_follow(shrink, 2500, 3000);
+}
+
+/* Small blocks, as a block's values share their draws and only many blocks give a steady mean. */
+static void amplify(float *gradients, float factor) {
+    for (int i = 0; i < FOLLOWED; i += QV_MIN_BLOCK_SIZE) gradients[i] *= factor;
+}
+
+static void gap_of_3000(int step, float *gradients) {
+    (void)step;
+    amplify(gradients, 3e3f);
+}
+
+static void gap_of_100000(int step, float *gradients) {
+    (void)step;
+    amplify(gradients, 1e5f);
+}
+
+static void spike_of_a_million(int step, float *gradients) {
+    amplify(gradients, step == 100 ? 1e6f : 1);
+}
+
+TEST(moments_follow_32_bit_state_far_below_their_blocks_largest) {
+    const qv_optimizer_method methods[] = {QV_OPTIMIZER_ADAM, QV_OPTIMIZER_RMSPROP,
+                                           QV_OPTIMIZER_ADAGRAD};
+    gradient_change *const changes[] = {gap_of_3000, gap_of_100000, spike_of_a_million};
+    const float *draws = new_draws();
+    for (size_t m = 0; m < (target.small ? 1 : COUNT(methods)); m++) {
+        qv_optimizer_options *options = with_long_memory(methods[m]);
+        options->block_size = QV_MIN_BLOCK_SIZE;
+        for (size_t i = 0; i < COUNT(changes); i++)
+            CASE("%s, change %zu", method_name(methods[m]), i) {
+                expect_like_mean_steps(options, draws, changes[i], 500, 1500);
+            }
+    }
 }
 
 /* Lion moves by the sign of any momentum, and AdEMAMix's slow moment outlasts the run. */
@@ -168,77 +210,37 @@ TEST(a_coordinate_whose_gradient_stops_comes_to_rest) {
     }
 }
 
-/* Blocks that hold every entry of their book, at many scales. */
-TEST(a_moment_that_does_not_change_keeps_its_code) {
+/* Blocks that hold every code that a step writes, at many scales. */
+static void expect_unchanged_codes(bool unsigned_second) {
     qv_optimizer_options *options = undecayed(QV_OPTIMIZER_ADEMAMIX, 1e-3);
     options->skip_zeros = true;
     const int64_t blocks = target.small ? 16 : 512;
     parameter p = new_parameter(options, QV_F32, SHAPE(blocks * BLOCK), 8);
+    p.unsigned_second = unsigned_second;
     fill(p.grad, 0);
     for (int moment = 0; moment < MOMENT_COUNT; moment++) {
+        const double sign = moment == SECOND && unsigned_second ? 1 : -1;
         for (int64_t i = 0; i < p.param->count; i++)
-            set(p.moments[moment], i, (double)(moment == SECOND && i % BLOCK == 0 ? 1 : i % BLOCK));
-        for (int64_t i = 0; i < blocks; i++) set(p.scales[moment], i, exp(5 * random_gaussian()));
+            set(p.moments[moment], i,
+                (double)(moment == SECOND ? i % BLOCK : 1 + i % BLOCK % TOP_SIGNED_CODE));
+        for (int64_t i = 0; i < blocks; i++)
+            set(p.scales[moment], i, sign * exp(5 * random_gaussian()));
     }
+    const parameter first = copy_parameter(&p);
+    check_step(&p, 1, NULL); /* which may move a made-up scale by its last bit */
     const parameter wanted = copy_parameter(&p);
     const qv_optimizer_entry entry = entry_of(&p, in);
     for (int step = 0; step < 200; step++) MUST(qv_optimizer_step(context, &entry, 1, NULL));
     run_step(&p, 1, NULL);
-    set(wanted.step, 0, 201);
+    set(wanted.step, 0, 202);
     expect_same_parameter(&p, &wanted);
+    for (int moment = 0; moment < MOMENT_COUNT; moment++)
+        expect_same("a moment", p.moments[moment], first.moments[moment]);
 }
 
-static void zero_codes(parameter *p, int moment, int64_t stride) {
-    for (int64_t i = 0; p->moments[moment] && i < p->param->count; i += stride)
-        set(p->moments[moment], i, 0);
-}
-
-/* As schemes that restart an optimizer do, leaving the scales. */
-TEST(zeroed_codes_count_as_zero_moments) {
-    EACH_METHOD(method) EACH_BLOCK_SIZE(size) CASE("%s, block %d", method_name(method), (int)size) {
-        qv_optimizer_options *options = lively_options(method);
-        options->weight_decay = 0;
-        options->block_size = size;
-        parameter p = new_parameter(options, QV_F32, SHAPE(4096 + 77), 8);
-        run_step(&p, 1, NULL);
-        for (int moment = 0; moment < MOMENT_COUNT; moment++) zero_codes(&p, moment, 1);
-        fill(p.grad, 0);
-        const array *before = copy_of(p.param);
-        run_step(&p, 1, NULL);
-        expect_same("param", p.param, before);
-    }
-}
-
-TEST(an_element_without_a_second_moment_does_not_move) {
-    const qv_optimizer_method methods[] = {QV_OPTIMIZER_ADAM, QV_OPTIMIZER_LAMB,
-                                           QV_OPTIMIZER_ADEMAMIX};
-    for (size_t m = 0; m < COUNT(methods); m++)
-        CASE("%s", method_name(methods[m])) {
-            parameter p = new_parameter(undecayed(methods[m], 1e-3), QV_F32, SHAPE(700), 8);
-            check_steps(&p, 1, NULL, 2);
-            zero_codes(&p, FIRST, 6);
-            zero_codes(&p, SECOND, 3);
-            fill(p.grad, 0);
-            const array *before = copy_of(p.param);
-            check_step(&p, 1, NULL);
-            for (int64_t i = 0; i < p.param->count; i += 3)
-                CHECK(get(p.param, i) == get(before, i));
-        }
-}
-
-/* All but one value of each block have code 0. */
-TEST(the_lowest_code_keeps_its_value_in_a_block_with_others) {
-    EACH_BLOCK_SIZE(size) CASE("block %d", (int)size) {
-        qv_optimizer_options *options = undecayed(QV_OPTIMIZER_SGD, 0.1);
-        options->block_size = size;
-        parameter p = new_parameter(options, QV_F32, SHAPE(8192), 8);
-        for (int64_t i = 0; i < p.grad->count; i++) set(p.grad, i, i % size == size - 1 ? 1 : -1);
-        run_step(&p, 1, NULL);
-        const double before = get(p.param, 0);
-        CHECK(get(p.moments[FIRST], 0) == 0);
-        run_step(&p, 1, NULL);
-        CHECK(fabs(get(p.param, 0) - before - 0.1 * (1 + 0.9 * 0.993)) < 1e-4);
-    }
+TEST(a_moment_that_does_not_change_keeps_its_code) {
+    CASE("the wide book") expect_unchanged_codes(false);
+    CASE("the unsigned book") expect_unchanged_codes(true);
 }
 
 TEST(a_shard_rounds_as_its_part_of_the_whole) {

@@ -83,24 +83,22 @@ void fill(array *a, double value) {
     for (int64_t row = 0; row < a->rows; row++) fill_row(a, row, value);
 }
 
-static bool is_in_zeroed_block(const array *codes, int64_t index, int64_t block_size) {
-    const int64_t start = index - index % block_size;
-    for (int64_t i = start; i < start + block_size && i < codes->count; i++)
-        if (get(codes, i) != 0) return false;
-    return true;
+/* Whether a signed moment's code 0 at `index` is the book's lowest entry, and no reset. */
+static bool is_lowest_entry(const parameter *p, int moment, int64_t index, double scale) {
+    if (p->moments[SECOND] && get(p->moments[SECOND], index) == 0) return false;
+    const int64_t size = p->options->block_size, start = index - index % size;
+    for (int64_t i = start; i < start + size && i < p->param->count; i++)
+        if (get(p->moments[moment], i) >= (scale > 0 ? 1 : 255)) return true;
+    return false;
 }
 
 double moment_at(const parameter *p, int moment, int64_t index) {
     if (!p->moments[moment]) return 0;
     const double stored = get(p->moments[moment], index);
     if (!p->scales[moment]) return stored;
-    const bool divided = p->moments[SECOND] && p->options->method != QV_OPTIMIZER_RMSPROP;
-    if (divided && get(p->moments[SECOND], index) == 0) return 0;
-    const int64_t block_size = p->options->block_size;
-    const double scale = get(p->scales[moment], index / block_size);
-    if (scale == 0 || (stored == 0 && is_in_zeroed_block(p->moments[moment], index, block_size)))
-        return 0;
-    return book_values(book_of(moment))[(int)stored] * scale;
+    const double scale = get(p->scales[moment], index / p->options->block_size);
+    if (scale == 0 || (stored == 0 && !is_lowest_entry(p, moment, index, scale))) return 0;
+    return book_of(moment, scale)[(int)stored] * factor_of(moment, scale);
 }
 
 qv_optimizer_entry entry_of(const parameter *p, qv_tensor *(*output)(array *)) {
@@ -120,7 +118,8 @@ qv_optimizer_entry entry_of(const parameter *p, qv_tensor *(*output)(array *)) {
                                 .seed = p->seed,
                                 .offset = p->offset,
                                 .gradient_sums = output(p->gradient_sums),
-                                .trust_sums = output(p->trust_sums)};
+                                .trust_sums = output(p->trust_sums),
+                                .unsigned_second = p->unsigned_second};
 }
 
 qv_step_options step_options_of(const step_controls *controls) {

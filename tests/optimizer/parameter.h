@@ -18,6 +18,7 @@ typedef struct parameter {
     uint64_t seed;
     int64_t offset;
     array *gradient_sums, *trust_sums;
+    bool unsigned_second;
 } parameter;
 
 /* qv_step_options with arrays; NULL or all zeros gives the defaults. */
@@ -44,8 +45,17 @@ void offload(parameter *p);
 void draw_gradient(parameter *p, double deviation);
 void fill(array *a, double value);
 
-static inline qv_code_book book_of(int moment) {
-    return moment == SECOND ? QV_CODE_BOOK_UNSIGNED : QV_CODE_BOOK_SIGNED;
+/* The last code that a step gives a signed moment. */
+enum { TOP_SIGNED_CODE = 253 };
+
+/* The book of a block with this stored scale, and what its entries are multiplied by. */
+static inline const float *book_of(int moment, double scale) {
+    if (moment != SECOND) return book_values(QV_CODE_BOOK_SIGNED);
+    return scale < 0 ? wide_book() : book_values(QV_CODE_BOOK_UNSIGNED);
+}
+
+static inline double factor_of(int moment, double scale) {
+    return moment == SECOND ? fabs(scale) : scale;
 }
 
 /* Decoded, as a step reads it; 0 if the parameter has no such moment. */

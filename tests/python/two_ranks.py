@@ -220,6 +220,26 @@ def resuming_on_another_number_of_ranks(mesh, folder):
             assert error(movement(params), movement(expected)) < 0.02
 
 
+def resets_and_small_moments_outlast_new_block_borders(mesh, folder):
+    def make(params):
+        return optim.RMSprop8bit(params, momentum=0.9)
+
+    sizes = SIZES[0], (7,)
+    sharded, plain = make(sharded_parameters(mesh, sizes=sizes)), make(parameters(sizes))
+    param, _ = run(sharded, range(9), lambda grads: grads[0][:, 0].mul_(1e4))
+    sharded.state[param]["state2"][:, 1::2] = 0  # the momentum
+    saved, wanted = sharded.state_dict(), sharded.torch_state_dict()["state"][0]
+    saved["state"][0] = dict(
+        zip(saved["state"][0], gathered(saved["state"][0].values()), strict=True)
+    )
+    plain.load_state_dict(saved)
+    loaded = plain.torch_state_dict()["state"][0]
+    second, momentum = gathered([wanted["square_avg"], wanted["momentum_buffer"]])
+    assert error(loaded["square_avg"][:, 1:], second[:, 1:]) < 0.1
+    assert error(loaded["momentum_buffer"], momentum) < 0.02
+    assert not loaded["momentum_buffer"][:, 1::2].any()
+
+
 def misplaced_state_is_refused(mesh, folder):
     sizes = (64, 130), (7,)
     by_row, by_column = (
@@ -533,6 +553,7 @@ CPU_ONLY = (
     shards_round_differently,
     resuming_changes_no_bit,
     resuming_on_another_number_of_ranks,
+    resets_and_small_moments_outlast_new_block_borders,
     misplaced_state_is_refused,
     ddp,
     bf16_replicas_stay_equal,

@@ -217,6 +217,18 @@ def write_groups(folder):
     return {"step of groups": step(optimizer)}
 
 
+def write_wide_book(folder):
+    """Its second moments span eight decades within a block, and some momentum has been reset."""
+    head = new_head("AdamW8bit")
+    optimizer = qt.optim.AdamW8bit(head.parameters(), lr=0.1, min_8bit_size=SMALLEST_8BIT)
+    head.weight.grad = 1e4 * wave(head.weight.shape, 1.0) * torch.logspace(-4, 0, 30)
+    optimizer.step()
+    trained(optimizer).state[head.weight]["state1"][0] = 0
+    qt.save(folder / "wide_book.safetensors", head, optimizer)
+    torch.save((head.state_dict(), optimizer.state_dict()), folder / "wide_book.pt")
+    return {"step of wide book": step(optimizer)}
+
+
 def run_rotated(layer):
     """Its bits are the same on every device, if the input's are."""
     x = (np.arange(3 * 70, dtype=np.float32).reshape(3, 70) * 37 % 101 - 50) / 8
@@ -233,7 +245,7 @@ def write_rotated(folder):
 # What each format version added.
 WRITERS = {
     "v1": (write_models, write_optimizers, write_sharded_state, write_arrays, write_overrides),
-    "v2": (write_loss_scale, write_rotated, write_overrides, write_groups),
+    "v2": (write_loss_scale, write_rotated, write_overrides, write_groups, write_wide_book),
 }
 
 if __name__ == "__main__":

@@ -106,6 +106,8 @@ def test_an_optimizers_state_dict_goes_on(folder, expect, name):
     head.load_state_dict(weights)
     optimizer.load_state_dict(state)
     expect(f"step of {name}", step(optimizer))
+    scales = [each for key, each in optimizer.state[head.weight].items() if "absmax" in key]
+    assert scales and all((each < 0).all() for each in scales)  # that step stored today's form
 
 
 @pytest.mark.parametrize("name", ["AdamW8bit", "facade"])
@@ -154,6 +156,19 @@ def test_torchs_groups_go_on(folder, expect):
     for key in "lr", "initial_lr":
         assert [group[key] for group in optimizer.param_groups] == stored.GROUP_RATES
     expect("step of groups", step(optimizer))
+
+
+@pytest.mark.parametrize("folder", ["v2"], indirect=True)
+@pytest.mark.parametrize("form", ["file", "state dict"])
+def test_state_by_the_wide_book_goes_on(folder, expect, form):
+    head = stored.new_head("AdamW8bit")
+    optimizer = qt.optim.AdamW8bit(head.parameters())
+    if form == "file":
+        qt.load(folder / "wide_book.safetensors", head, optimizer)
+    else:
+        for each, saved in zip((head, optimizer), torch.load(folder / "wide_book.pt"), strict=True):
+            each.load_state_dict(saved)
+    expect("step of wide book", step(optimizer))
 
 
 @pytest.mark.parametrize("folder", ["v2"], indirect=True)

@@ -1,4 +1,4 @@
-/* Making and describing an optimizer's state, and checking its options. */
+/* Making, describing and converting an optimizer's state, and checking its options. */
 #include "functions.h"
 #include "handles.h"
 #include "marshal.h"
@@ -40,6 +40,23 @@ static PyObject *optimizer_describe_state(PyObject *Py_UNUSED(module), PyObject 
     return rows;
 }
 
+static PyObject *moment_convert(PyObject *Py_UNUSED(module), PyObject *args) {
+    locked_context *locked;
+    qv_tensor *values, *codes, *scales;
+    int encodes, second;
+    long long size;
+    if (!PyArg_ParseTuple(args, "O&pO&O&O&pL", as_context, &locked, &encodes, as_tensor, &values,
+                          as_tensor, &codes, as_tensor, &scales, &second, &size)) {
+        return NULL;
+    }
+    qv_context *context = locked->context;
+    qv_status status;
+    WITH_CONTEXT(locked,
+                 status = encodes ? qv_moment_encode(context, values, second, size, codes, scales)
+                                  : qv_moment_decode(context, codes, scales, second, size, values));
+    return outcome(status);
+}
+
 static PyObject *step_check_options(PyObject *Py_UNUSED(module), PyObject *fields) {
     STRUCT_ARGUMENT(options, "qv_step_options");
     return as_struct(fields, &options) ? outcome(qv_step_check_options(options.value)) : NULL;
@@ -54,6 +71,7 @@ static PyObject *optimizer_with_defaults(PyObject *Py_UNUSED(module), PyObject *
 
 PyMethodDef optimizer_state_functions[] = {
     {"optimizer_describe_state", optimizer_describe_state, METH_VARARGS, NULL},
+    {"moment_convert", moment_convert, METH_VARARGS, NULL},
     {"step_check_options", step_check_options, METH_O, NULL},
     {"optimizer_state_create", optimizer_state_create, METH_VARARGS, NULL},
     {"optimizer_with_defaults", optimizer_with_defaults, METH_VARARGS, NULL},

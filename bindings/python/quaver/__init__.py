@@ -10,6 +10,7 @@ from quaver._file import File, Int8Layer, StoredTensor
 from quaver._formats import WeightSpec
 from quaver._int8_weight import Int8Weight
 from quaver._model.model import Model
+from quaver._moments import decode_moment, encode_moment
 from quaver._names import (
     Activation,
     Backward,
@@ -75,12 +76,14 @@ __all__ = [
     "code_book",
     "cross_entropy",
     "cross_entropy_with_grad",
+    "decode_moment",
     "dense",
     "dense_backward_input",
     "dense_backward_weight",
     "dense_saving",
     "embedding",
     "embedding_backward",
+    "encode_moment",
     "errors",
     "experts",
     "experts_backward",

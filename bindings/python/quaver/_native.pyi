@@ -59,6 +59,16 @@ def file_overrides(
 def optimizer_describe_state(
     options: _Fields, bits: int, count: int, /
 ) -> tuple[tuple[str, int, int, int, int], ...]: ...
+def moment_convert(
+    context: object,
+    encodes: bool,
+    values: object,
+    codes: object,
+    scales: object,
+    is_second: bool,
+    block_size: int,
+    /,
+) -> None: ...
 def step_check_options(options: _Fields, /) -> None: ...
 def optimizer_state_create(
     context: object, param: object, options: _Fields, bits: int, min_size: int, offload: bool, /

@@ -6,10 +6,14 @@ from typing import Any, NamedTuple, Self
 
 from quaver import _native
 from quaver._context import context_for
+from quaver._moments import wide_book
 from quaver._names import Method, choice_index
 from quaver._non_finite import NonFiniteWatch
 from quaver._tensor import Array, Tensor, asarray, with_handles, zeros
 from quaver.errors import ArgumentError, CheckpointError, DTypeError
+
+# In a state dict with 8-bit second moments. 0.1.0, which would misread them, refuses the key.
+_BOOK_KEY = "wide_book"
 
 
 class OptimizerState(NamedTuple):
@@ -170,13 +174,16 @@ class Optimizer:
     def state_dict(self) -> dict[str, Tensor]:
         """Host copies of all state, named as "0.first", ready for `numpy.savez`."""
         context_for(self.params[0].device).synchronize()
-        return {name: tensor.to("cpu") for name, tensor in self._named_state().items()}
+        saved = {name: tensor.to("cpu") for name, tensor in self._named_state().items()}
+        if any("second_scales" in state for state in self.state):
+            saved[_BOOK_KEY] = wide_book()
+        return saved
 
     def load_state_dict(self, saved: Mapping[str, Array]) -> None:
         """Resumes from the `state_dict` of a like optimizer. A misfit changes nothing."""
         own = self._named_state()
-        if own.keys() != set(saved):
-            raise CheckpointError(f"missing or unexpected state: {sorted(own.keys() ^ set(saved))}")
+        if misfits := (own.keys() ^ set(saved)) - {_BOOK_KEY}:
+            raise CheckpointError(f"missing or unexpected state: {sorted(misfits)}")
         sources = {name: asarray(saved[name]) for name in own}
         for name, source in sources.items():
             if (source.shape, source.dtype) != (own[name].shape, own[name].dtype):

@@ -33,6 +33,7 @@
 #include "quaver/lora.h"
 #include "quaver/mlp.h"
 #include "quaver/model.h"
+#include "quaver/moments.h"
 #include "quaver/optimizer.h"
 #include "quaver/sampling.h"
 #include "quaver/status.h"

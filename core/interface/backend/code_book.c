@@ -1,6 +1,7 @@
 /* Builds the dynamic code books and their encoder tables. Each back end compiles this file. */
 #include "backend/code_book.h"
 
+#include "backend/state_rounding.h"
 #include "system/once.h"
 
 enum { DECADES = 7 };
@@ -80,9 +81,12 @@ static void set_line(qv_book_tables *book, const float *levels, int first, int l
     const float count = (float)(first + count_offset);
     const float slope =
         first == last ? 0.0f : (float)(((double)levels[last] - levels[first]) / (last - first));
+    /* The level that gives a signed moment its scale must be exact, or that scale would drift. */
+    const int top = QV_TOP_SIGNED_CODE - QV_SIGNED_ZERO_CODE;
+    const int exact = count_offset == 0 && first <= top && top <= last ? top : first;
     for (uint32_t i = qv_book_float_bits(count) >> 23 & 7; i < 16; i += 8) {
         book->slopes[i] = slope;
-        book->intercepts[i] = (float)(levels[first] - (double)slope * count);
+        book->intercepts[i] = (float)(levels[exact] - (double)slope * (exact + count_offset));
     }
 }
 

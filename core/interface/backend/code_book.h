@@ -64,11 +64,6 @@ QV_HOST_DEVICE float qv_block_scale(float extreme) {
     return fabsf(extreme) < QV_MIN_SCALE ? 0.0f : extreme;
 }
 
-/* That of a signed moment, which takes the sign of that entry; positive at a tie. */
-QV_HOST_DEVICE float qv_signed_block_scale(float lowest, float highest) {
-    return qv_block_scale(highest >= -lowest ? highest : lowest);
-}
-
 QV_HOST_DEVICE float qv_inverse_scale(float scale) {
     return scale == 0.0f ? 0.0f : 1.0f / scale;
 }

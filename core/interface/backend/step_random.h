@@ -32,14 +32,14 @@ QV_HOST_DEVICE uint32_t qv_random_counter(uint32_t key, int64_t index) {
 #define QV_GRADIENT_MIX 0x9E3779B9u
 typedef struct qv_step_draws {
     uint32_t first_noise, noise_stride;
-    uint32_t state_key; /* without the seed, so that 8-bit state resumes under any */
+    uint32_t step, offset; /* for 8-bit state, which takes no seed so that it resumes under any */
 } qv_step_draws;
 
 /* `offset` is the index of the tensor's first element in the whole parameter. */
 QV_HOST_DEVICE qv_step_draws qv_step_draws_for(uint64_t seed, int32_t step, int64_t offset) {
     const uint32_t key = qv_random_key(seed, step), stride = qv_random_mix(~key) | 1;
-    const qv_step_draws draws = {key + (uint32_t)offset * stride, stride,
-                                 qv_random_key(UINT64_MAX, step) + (uint32_t)offset};
+    const qv_step_draws draws = {key + (uint32_t)offset * stride, stride, (uint32_t)step,
+                                 (uint32_t)offset};
     return draws;
 }
 

@@ -1,12 +1,48 @@
 // A thread's share of one tile of a parameter, its gradient and its moments.
 #pragma once
 
+#include "backend/state_rounding.h"
 #include "backend/step_rule.h"
 #include "kernels/blocks/codec.cuh"
 #include "kernels/optimizer.h"
 
 __host__ __device__ constexpr int book_of(int moment) {
     return moment == QV_MOMENT_SECOND ? QV_CODE_BOOK_UNSIGNED : QV_CODE_BOOK_SIGNED;
+}
+
+// The books of 8-bit state, for shared memory.
+struct alignas(16) StateBooks {
+    qv_gpu_state_book dynamic[QV_BOOK_COUNT];
+    float wide[QV_CODE_BOOK_SIZE];
+
+    // In bytes, from the unsigned book's entries.
+    static constexpr uint32_t WIDE_OFFSET = sizeof(qv_gpu_state_book);
+    static_assert(QV_CODE_BOOK_UNSIGNED == QV_BOOK_COUNT - 1 && THREADS == QV_CODE_BOOK_SIZE);
+
+    // The whole CTA calls it; a barrier must follow.
+    __device__ void fill(const qv_gpu_book *books) {
+        for (int b = 0; b < QV_BOOK_COUNT; b++) copy_table(dynamic[b], books[b].state);
+        wide[threadIdx.x] = qv_wide_entry(threadIdx.x);
+    }
+
+    // As look_up(), whose dot product also adds the book's offset.
+    __device__ float second_entry(const Codes &codes, int i, float scale) const {
+        const uint32_t offset = __dp4a(codes.words[i / 4], 4u << (i % 4 * 8),
+                                       qv_is_wide(scale) ? WIDE_OFFSET : 0u);
+        return at_byte_offset(dynamic[QV_CODE_BOOK_UNSIGNED].values, offset);
+    }
+};
+
+constexpr uint32_t EACH_BYTE = 0x01010101u;
+
+__device__ inline bool has_code(const Codes &codes, uint32_t code) {
+    uint32_t borrows = 0;
+#pragma unroll
+    for (const uint32_t word : codes.words) {
+        const uint32_t differences = word ^ code * EACH_BYTE;
+        borrows |= (differences - EACH_BYTE) & ~differences;
+    }
+    return borrows & EACH_BYTE << 7;
 }
 
 // `Stored` is a moment's type: uint8_t or float. They have no moment past the first MOMENTS.
@@ -63,7 +99,7 @@ struct Operands {
         load(gradient_tile);
     }
 
-    // Past the end, moments are 0 (see settle_signed_codes), and the gradient is NaN so that they
+    // Past the end, moments are 0 (see settle_code_0), and the gradient is NaN so that they
     // stay so.
     __device__ void load(const T *gradient_tile) {
         if constexpr (QUANTIZED) {
@@ -82,59 +118,52 @@ struct Operands {
         }
     }
 
-    // Code 0 of a signed moment is nearly -1, but stands for zero in the padding, and in a block
-    // that has no other code (backend/state_rounding.h). The whole CTA calls it.
-    __device__ void settle_signed_codes(int block_size) {
+    // Gives a signed moment the code for zero where code 0 stands for it, and in the padding. No step
+    // writes code 0, so that is rare. The whole CTA calls it.
+    __device__ void settle_code_0(int block_size) {
         for_moments([&](int k) {
             if (book_of(k) != QV_CODE_BOOK_SIGNED) return;
-            uint32_t used[1] = {};
+            if (block_size <= WARP_VALUES && !__any_sync(ALL_LANES, has_code(moments[k], 0))) return;
+            auto &words = moments[k].words;
+            // The rule asks only whether the highest code is 0, the last, or any between.
+            constexpr uint32_t LAST = QV_CODE_BOOK_SIZE - 1;
+            const bool has_other = words[0] | words[1] | words[2] | words[3];
+            uint32_t top[1] = {has_code(moments[k], LAST) ? LAST : has_other};
+            block_maxima(top, block_size);
+            if (block_size > WARP_VALUES) {
+                __syncthreads();
+                if (!has_code(moments[k], 0)) return;
+            }
+            const bool is_zero = qv_code_0_is_zero(scales[k], top[0]);
 #pragma unroll
-            for (const uint32_t word : moments[k].words) used[0] |= word;
-            if (block_size > WARP_VALUES || __any_sync(ALL_LANES, !used[0])) {
-                block_maxima(used, block_size);
-                if (block_size > WARP_VALUES) __syncthreads();
-                if (!used[0]) scales[k] = 0.0f;
+            for (int w = 0; w < HELD / 4; w++) {
+                const uint32_t second = has(QV_MOMENT_SECOND) ? moments[QV_MOMENT_SECOND].words[w] : ~0u;
+                const uint32_t zeros = __vcmpeq4(is_zero ? words[w] : words[w] | second, 0);
+                words[w] |= zeros & QV_SIGNED_ZERO_CODE * EACH_BYTE;
             }
             if (in_runs) return;
 #pragma unroll
             for (int i = 0; i < HELD; i++) {
-                if (place.of(i) >= length)
-                    moments[k].words[i / 4] |= QV_SIGNED_ZERO_CODE << (i % 4 * 8);
+                if (place.of(i) >= length) words[i / 4] |= QV_SIGNED_ZERO_CODE << (i % 4 * 8);
             }
         });
-    }
-
-    // Gives the signed moments the code for zero wherever the second has code 0, which is rare.
-    __device__ void zero_moments_without_second() {
-        constexpr uint32_t ONES = 0x01010101u;
-        const auto &second = moments[QV_MOMENT_SECOND].words;
-        uint32_t borrows = 0;
-#pragma unroll
-        for (const uint32_t word : second) borrows |= (word - ONES) & ~word;
-        if (!(borrows & ONES << 7)) return;
-#pragma unroll
-        for (int w = 0; w < HELD / 4; w++) {
-            const uint32_t lacks_second = __vcmpeq4(second[w], 0);
-            for_moments([&](int k) {
-                uint32_t &word = moments[k].words[w];
-                if (k != QV_MOMENT_SECOND)
-                    word = (word & ~lacks_second) | (QV_SIGNED_ZERO_CODE * ONES & lacks_second);
-            });
-        }
     }
 
     __device__ bool has(int k) const { return k < MOMENTS && present >> k & 1; }
 
     // What the moments of element() are to be multiplied by.
-    __device__ float scale(int k) const { return QUANTIZED && has(k) ? scales[k] : 1.0f; }
+    __device__ float scale(int k) const {
+        if (!QUANTIZED || !has(k)) return 1.0f;
+        return k == QV_MOMENT_SECOND ? fabsf(scales[k]) : scales[k];
+    }
 
-    // A moment that isn't there is 0. `books[b].values` is in shared memory.
-    template <class Book>
-    __device__ qv_step_element element(const Book *books, int i) const {
+    // A moment that isn't there is 0.
+    __device__ qv_step_element element(const StateBooks &books, int i) const {
         const auto moment = [&](int k) -> float {
             if (!has(k)) return 0.0f;
             if constexpr (QUANTIZED) {
-                return look_up(books[book_of(k)].values, moments[k], i);
+                if (k == QV_MOMENT_SECOND) return books.second_entry(moments[k], i, scales[k]);
+                return look_up(books.dynamic[QV_CODE_BOOK_SIGNED].values, moments[k], i);
             } else {
                 return moments[k][i];
             }

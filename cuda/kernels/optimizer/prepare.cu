@@ -215,7 +215,7 @@ __global__ void __launch_bounds__(RULE_THREADS) prepare_rules(const qv_step_plan
     c.clip = float(clip);
     if (c.eps > 0.0f) c.eps = fmaxf(c.eps, FLT_MIN); // the reciprocal takes a subnormal for 0
     plan.rules[index] = {c, qv_step_draws_for(tensor.seed, step, tensor.offset),
-                         options.stochastic_rounding};
+                         options.stochastic_rounding, tensor.unsigned_second};
     if (options.method == QV_OPTIMIZER_LARS) fold_in_trust(plan, index, squares);
     if (plan.part == QV_STEP_APPLY) *tensor.step = step;
 }

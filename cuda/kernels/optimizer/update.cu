@@ -70,7 +70,7 @@ __device__ void for_drawn_tiles(const qv_step_plan &plan, const qv_step_batch &b
         Operands<T, Stored, Family::MOMENTS> operands(plan, batch, Family::moments(batch), tensor,
                                                       tile);
         if (threadIdx.x == 0) tickets[turn] = atomicInc(&plan.totals->tickets, last_ticket);
-        if constexpr (sizeof(Stored) == 1) operands.settle_signed_codes(batch.block_size);
+        if constexpr (sizeof(Stored) == 1) operands.settle_code_0(batch.block_size);
         body(operands, rule, tile);
         __syncthreads();
         tile = batch.first_tile + gridDim.x + tickets[turn];
@@ -94,9 +94,9 @@ enum class Path { CAREFUL, ORDINARY, BARE };
 
 // Steps a thread's elements, handing each to take(i, element, update at rate 1). Returns whether
 // one of its gradients, not counting the padding, has a square that isn't finite.
-template <Path PATH, class Operands, class Book, class Take>
+template <Path PATH, class Operands, class Take>
 __device__ bool step_each(qv_optimizer_method method, qv_step_coefficients c,
-                          const Operands &operands, const Book *books, Take take) {
+                          const Operands &operands, const StateBooks &books, Take take) {
     constexpr bool MAY_SKIP = PATH == Path::CAREFUL;
     const float first_scale = operands.scale(QV_MOMENT_FIRST),
                 second_scale = operands.scale(QV_MOMENT_SECOND),
@@ -129,12 +129,9 @@ __device__ bool step_each(qv_optimizer_method method, qv_step_coefficients c,
 }
 
 // The tests for skipping would take a third of the instructions, so most threads go without.
-template <class Operands, class Book, class Take>
+template <class Operands, class Take>
 __device__ bool step_elements(qv_optimizer_method method, const qv_step_coefficients &c,
-                              Operands &operands, const Book *books, Take take) {
-    if constexpr (Operands::QUANTIZED) {
-        if (qv_divides_moments_by_second(method)) operands.zero_moments_without_second();
-    }
+                              const Operands &operands, const StateBooks &books, Take take) {
     if (!is_ordinary(method, operands, c))
         return step_each<Path::CAREFUL>(method, c, operands, books, take);
     // Only Adam on 16-bit parameters is bound by instructions enough to be worth a third copy.
@@ -146,12 +143,10 @@ __device__ bool step_elements(qv_optimizer_method method, const qv_step_coeffici
 template <class T, class Stored>
 __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS<Stored, AdamFamily>)
     measure_updates(const qv_step_plan plan, const qv_step_batch batch) {
-    __shared__ struct alignas(16) {
-        float values[QV_CODE_BOOK_SIZE];
-    } books[QV_BOOK_COUNT];
+    __shared__ StateBooks books;
     __shared__ float2 of_warp[WARPS];
     if (qv_step_is_skipped(&plan)) return;
-    for (int b = 0; b < QV_BOOK_COUNT; b++) copy_table(books[b].values, plan.books[b].state.values);
+    if constexpr (sizeof(Stored) == 1) books.fill(plan.books);
 
     for_drawn_tiles<T, Stored, AdamFamily>(
         plan, batch, [&](auto &operands, const qv_tensor_rule &rule, uint32_t tile) {
@@ -174,34 +169,26 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS<Stored, AdamFamily>)
         });
 }
 
-// Orders a signed moment's candidates for a block's scale as qv_signed_block_scale() does: by
-// magnitude, then positive first.
-__device__ uint32_t scale_key(const float (&x)[HELD], bool is_signed) {
-    float lowest = 0.0f, highest = 0.0f;
+// As bits, which order as the magnitudes do.
+__device__ uint32_t largest_magnitude(const float (&x)[HELD]) {
+    float largest = 0.0f;
 #pragma unroll
-    for (int i = 0; i < HELD; i++) {
-        if (is_signed) lowest = fminf(lowest, x[i]);
-        highest = fmaxf(highest, x[i]);
-    }
-    const uint32_t positive = __float_as_uint(highest) << 1 | 1;
-    return is_signed ? max(positive, __float_as_uint(lowest) << 1) : positive;
+    for (int i = 0; i < HELD; i++) largest = fmaxf(largest, fabsf(x[i]));
+    return __float_as_uint(largest);
 }
 
-__device__ float scale_of_key(uint32_t key) {
-    const float magnitude = __uint_as_float(key >> 1);
-    return qv_block_scale(key & 1 ? magnitude : -magnitude);
-}
-
-// One block of a moment as codes, by backend/state_rounding.h.
+// One block of a moment as codes of a dynamic book, by backend/state_rounding.h. A signed moment's
+// scale is negative.
 __device__ Codes encode_moment(const qv_gpu_state_book &book, bool is_signed,
-                               const float (&x)[HELD], float inverse_scale, float threshold) {
+                               const float (&x)[HELD], float inverse_magnitude, int32_t threshold) {
     // Times this, a sum below 256 becomes a number whose bits count 65536ths, so byte 2 is its
-    // whole part. That is 0 for a negative sum, which only -1 gives.
+    // whole part.
     constexpr float TO_BYTE_2 = 0x1p-133f;
-    const float start = ((is_signed ? QV_SIGNED_ZERO_CODE : 0) + threshold) * TO_BYTE_2;
-    const uint32_t unit = __float_as_uint(copysignf(TO_BYTE_2, inverse_scale));
+    const float start = __int_as_float((is_signed ? QV_SIGNED_ZERO_CODE * QV_CODE_UNIT : 0) + threshold);
+    uint32_t unit = __float_as_uint(is_signed ? -TO_BYTE_2 : TO_BYTE_2);
+    asm("" : "+r"(unit)); // from a register, it takes each value's sign in one instruction
     return gather_levels([&](int i) {
-        const float magnitude = __saturatef(fabsf(x[i]) * fabsf(inverse_scale));
+        const float magnitude = __saturatef(fabsf(x[i]) * inverse_magnitude);
         const qv_book_segment s = at_byte_offset(
             book.segments, __dp4a(__float_as_uint(magnitude), uint32_t(sizeof s) << 24, 0u));
         const float position = qv_book_position(magnitude, s.stretch, s.shift, s.level, s.lift);
@@ -212,18 +199,25 @@ __device__ Codes encode_moment(const qv_gpu_state_book &book, bool is_signed,
 
 template <class Operands, int MOMENTS>
 __device__ void requantize(Operands &operands, const float (&moments)[MOMENTS][HELD],
-                           const qv_step_draws &draws, const qv_gpu_state_book *books,
-                           int block_size) {
-    uint32_t keys[MOMENTS] = {};
-    operands.for_moments(
-        [&](int k) { keys[k] = scale_key(moments[k], book_of(k) == QV_CODE_BOOK_SIGNED); });
-    block_maxima(keys, block_size);
+                           const qv_tensor_rule &rule, const StateBooks &books, int block_size) {
+    uint32_t largest[MOMENTS] = {};
+    operands.for_moments([&](int k) { largest[k] = largest_magnitude(moments[k]); });
+    block_maxima(largest, block_size);
     const int64_t block_start = operands.offset + (operands.place.first & -block_size);
     operands.for_moments([&](int k) {
-        operands.scales[k] = scale_of_key(keys[k]);
-        operands.moments[k] = encode_moment(books[book_of(k)], book_of(k) == QV_CODE_BOOK_SIGNED,
-                                            moments[k], qv_inverse_scale(operands.scales[k]),
-                                            qv_state_threshold(&draws, block_start, k));
+        const bool is_signed = book_of(k) == QV_CODE_BOOK_SIGNED;
+        const qv_gpu_state_book &book = books.dynamic[book_of(k)];
+        const float scale = qv_state_scale(__uint_as_float(largest[k]),
+                                           is_signed ? book.values[QV_TOP_SIGNED_CODE] : 1.0f);
+        const float inverse = qv_inverse_scale(fabsf(scale));
+        const int32_t threshold = qv_state_threshold(&rule.draws, block_start, k);
+        operands.scales[k] = !is_signed && rule.unsigned_second ? fabsf(scale) : scale;
+        if (is_signed || rule.unsigned_second) {
+            operands.moments[k] = encode_moment(book, is_signed, moments[k], inverse, threshold);
+        } else {
+            operands.moments[k] = gather_levels(
+                [&](int i) -> uint32_t { return qv_wide_position(moments[k][i] * inverse, threshold); });
+        }
     });
 }
 
@@ -274,11 +268,9 @@ template <class T, class Stored, class Family>
 __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS<Stored, Family>)
     update(const qv_step_plan plan, const qv_step_batch batch) {
     using Tile = Operands<T, Stored, Family::MOMENTS>;
-    __shared__ __align__(16) qv_gpu_state_book books[QV_BOOK_COUNT];
+    __shared__ StateBooks books;
     if (qv_step_is_skipped(&plan)) return;
-    if constexpr (Tile::QUANTIZED) {
-        for (int b = 0; b < QV_BOOK_COUNT; b++) copy_table(books[b], plan.books[b].state);
-    }
+    if constexpr (Tile::QUANTIZED) books.fill(plan.books);
 
     for_drawn_tiles<T, Stored, Family>(
         plan, batch, [&](Tile &operands, const qv_tensor_rule &rule, uint32_t) {
@@ -308,7 +300,7 @@ __global__ void __launch_bounds__(THREADS, RESIDENT_CTAS<Stored, Family>)
                 operands.param.round_from(params);
             }
             if constexpr (Tile::QUANTIZED) {
-                requantize(operands, moments, rule.draws, books, batch.block_size);
+                requantize(operands, moments, rule, books, batch.block_size);
             } else {
                 operands.for_moments([&](int k) { operands.moments[k].round_from(moments[k]); });
             }

@@ -62,6 +62,26 @@ for (const [method, rule] of Object.entries(RULES))
     same([step.item(), (first ?? second).dtype], [5, "uint8"]);
   });
 
+test("a value far quieter than its block's loudest takes full steps", (qv) => {
+  const param = qv.tensor(new Array(4096).fill(0));
+  const grad = qv.tensor(Array.from({ length: 4096 }, (_, at) => (at % 256 ? 1 : 1e4)));
+  const optimizer = new Optimizer(param, "adam", { lr: 1, weightDecay: 0 });
+  for (let step = 0; step < 20; step++) optimizer.step(grad);
+  close(param, new Array(4096).fill(-20), 0.2);
+});
+
+test("momentum whose codes were zeroed moves nothing", (qv) => {
+  const param = qv.tensor(new Array(4096).fill(0));
+  const optimizer = new Optimizer(param, "sgd", { lr: 1 });
+  optimizer.step(qv.tensor(Array.from(random(4096, 1))));
+  const { first } = optimizer.state[""];
+  first.write(first.toArray().map((code, at) => (at % 2 ? 0 : code)));
+  const odd = () => values(param).filter((_, at) => at % 2);
+  const before = odd();
+  optimizer.step(qv.tensor(new Array(4096).fill(0)));
+  same(odd(), before);
+});
+
 test("schedules, overrides and null gradients act by name", (qv) => {
   const params = { a: qv.tensor([0]), nested: [qv.tensor([0]), qv.tensor([0])], b: qv.tensor([0]) };
   const optimizer = new Optimizer(params, "sgd", {

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import quaver
 import quaver.compat.bitsandbytes as bnb
 import quaver.torch as qt
 from quaver import errors
@@ -178,13 +179,19 @@ def test_peer_key_forms_and_block_sizes(device, block_size, nested):
 def test_a_foreign_book_is_reencoded(book):
     (param,), moment = parameters([(5000,)]), torch.rand(5000)
     optimizer = optim.RMSprop8bit([param])
-    optimizer.load_state_dict(peer_checkpoint([moment], [book], 2048, False, betas=(0.95, 0)))
-    state = optimizer.state[param]
-    options = {"block_size": 2048, "book": "unsigned"}
-    assert (
-        error(ops.blockwise_dequantize(state["state1"], state["absmax1"], **options), moment) < 0.01
+    saved = peer_checkpoint([moment], [book], 2048, False, betas=(0.95, 0))
+    optimizer.load_state_dict(saved)
+    held, loaded = (
+        ops.blockwise_dequantize(
+            state["state1"], state["absmax1"], block_size=2048, custom_book=state["qmap1"][:256]
+        )
+        for state in (saved["state"][0], optimizer.state[param])
     )
-    assert torch.equal(state["qmap1"], ops.code_book("unsigned"))
+    nearest = quaver.encode_moment(held, second=True, block_size=2048)
+    assert torch.equal(
+        loaded, torch.from_dlpack(quaver.decode_moment(*nearest, second=True, block_size=2048))
+    )
+    assert error(held, moment) < 0.01
     assert optimizer.param_groups[0]["alpha"] == 0.95
 
 

@@ -19,7 +19,7 @@ from quaver.compat._signatures import bind
 from quaver.errors import UnsupportedError
 from quaver.torch import functional as ops
 from quaver.torch._shards import is_distributed
-from quaver.torch.optim import _checkpoint, _torch_optim
+from quaver.torch.optim import _checkpoint, _codes, _torch_optim
 from quaver.torch.optim._front_end import FrontEnd
 from quaver.torch.optim._options import Group, Run, check_runs, defaults_of
 from quaver.torch.optim._state import State, completed
@@ -91,7 +91,7 @@ class Optimizer8bit(FrontEnd):
         if name not in engines.METHODS:
             name = "adam" if isinstance(self, Optimizer2State) else "lion"
         run = engines.run_from(name, self.get_config(gindex, pindex, group), [p])
-        self.state[p].update(completed({"step": 0}, p, run))
+        self.state[p].update(completed({"step": 0}, p, run, ops.code_book))
 
     def update_step(self, group: Config, p: Tensor, gindex: int, pindex: int) -> None:
         """Steps one parameter, whose state `init_state` has made."""
@@ -128,6 +128,7 @@ class Optimizer8bit(FrontEnd):
             if isinstance(state.get("step"), int):
                 state["step"] = torch.tensor(state["step"], dtype=torch.int32, device=param.device)
         engines.step(self._stepper, self._runs(self.param_groups), self.state, scaling)
+        self._take_next_books()
 
     @torch.no_grad()
     def _step_one_by_one(self) -> None:
@@ -192,8 +193,9 @@ class Optimizer8bit(FrontEnd):
             packed = super().state_dict()
         packed["param_groups"] = self._with_names_in_betas(packed["param_groups"])
         for key, state in packed["state"].items():
+            packed["state"][key] = state = _codes.with_positive_scales(state)
             if "step" in state:  # bitsandbytes would cast a tensor to the parameter's 16 bits
-                packed["state"][key] = state = {**state, "step": int(state["step"])}
+                state["step"] = int(state["step"])
                 if "step_norm" in state and not is_distributed(state["state1"]):  # for its LAMB
                     state["unorm_vec"] = state["step_norm"].reshape(1)
         return packed

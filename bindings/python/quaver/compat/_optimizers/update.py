@@ -10,8 +10,8 @@ from quaver.compat._optimizers import engine as engines
 from quaver.compat._optimizers.manager import Config
 from quaver.torch import functional as ops
 from quaver.torch.optim._checkpoint import infer_block_size
-from quaver.torch.optim._codes import decode, encode
-from quaver.torch.optim._state import State, slots_of
+from quaver.torch.optim._codes import decode_by, steps_read
+from quaver.torch.optim._state import Slot, State, slots_of, step_book
 from quaver.torch.optim._step import Stepper
 
 _per_thread = threading.local()
@@ -25,11 +25,12 @@ def update(
     grad: Tensor,
     state: State,
     position: int = 0,
+    keeps_books: bool = False,
 ) -> None:
     """Takes the step after the `state["step"]` taken, and counts it.
 
     The state may have any block size and code books: those that aren't the method's own are
-    decoded for the step.
+    decoded for the step. Unless it `keeps_books`, the unsigned book gives way to the wide one.
     """
     leaf = param.detach()
     leaf.grad = grad.to(leaf.dtype)
@@ -39,20 +40,32 @@ def update(
     working = {**state, "step": torch.tensor(taken, dtype=torch.int32, device=param.device)}
     slots = slots_of(state, run.options)
     books = {slot: state[slot.book_key] for slot in slots if slot.scales in state}
-    if all(torch.equal(book.cpu(), ops.code_book(slot.book)) for slot, book in books.items()):
+    if all(steps_read(book, slot.book) for slot, book in books.items()):
+        for slot, book in books.items():
+            if slot.book == "unsigned" and book[-1] > 0:
+                run.group["unsigned_second"] = keeps_books
+                working[slot.book_key] = book if keeps_books else step_book(slot.book, book.device)
         books = {}
 
     for slot, book in books.items():
-        scales = working.pop(slot.scales)
-        working[slot.values] = decode(state[slot.values], scales, book, block_size)
+        values = decode_by(book, state[slot.values], working.pop(slot.scales), block_size)
+        working[slot.values] = values.clamp_(min=0) if slot.book == "unsigned" else values
     states = {leaf: working}
     engines.step(stepper, [run], states, {}, position)
     for slot, book in books.items():
-        codes, scales = encode(working[slot.values], slot, block_size, book)
-        state[slot.values].copy_(codes)
-        state[slot.scales].copy_(scales)
+        _encode_by(book, working[slot.values], state, slot, block_size)
     decoded = {slot.values for slot in books}
     state.update({k: v for k, v in states[leaf].items() if k not in decoded}, step=taken + 1)
+
+
+def _encode_by(book: Tensor, values: Tensor, state: State, slot: Slot, block_size: int) -> None:
+    held = values, state[slot.values], state[slot.scales]
+    for row, codes, scales in zip(*held, strict=True) if slot.stack else [held]:
+        nearest = ops.blockwise_quantize(row, block_size=block_size, custom_book=book)
+        codes.copy_(nearest.codes)
+        scales.copy_(nearest.scales)
+        if slot.book == "unsigned":  # a positive second moment never takes the code for 0
+            codes.copy_(torch.where(row > 0, codes.clamp(min=int((book <= 0).sum())), codes))
 
 
 def _update_from_arguments(name: str, arguments: dict[str, Any]) -> None:
@@ -67,7 +80,7 @@ def _update_from_arguments(name: str, arguments: dict[str, Any]) -> None:
     if not hasattr(_per_thread, "stepper"):  # kept, to hear later of a GPU's NaN gradients
         _per_thread.stepper = Stepper()
     grad = grad if scale == 1 else grad * scale
-    update(_per_thread.stepper, name, config, arguments["p"], grad, state)
+    update(_per_thread.stepper, name, config, arguments["p"], grad, state, keeps_books=True)
 
 
 def optimizer_update_32bit(

@@ -7,10 +7,10 @@ from typing import Any, Unpack
 from torch.optim.optimizer import ParamsT
 
 from quaver.errors import ArgumentError
-from quaver.torch.functional import code_book
 from quaver.torch.optim import _checkpoint
 from quaver.torch.optim._front_end import FrontEnd
 from quaver.torch.optim._options import Group, SharedOptions, check_runs, defaults_of
+from quaver.torch.optim._state import step_book
 
 
 class Optimizer8bit(FrontEnd):
@@ -48,7 +48,8 @@ class Optimizer8bit(FrontEnd):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Places the state anew: a copy is no longer pinned, and its views share no memory."""
         super().__setstate__(state)
-        book_on = functools.cache(code_book)
+        book_on = functools.cache(step_book)
         for run in self._runs(self.param_groups):
             for param in filter(self.state.get, run.group["params"]):
                 self.state[param] = _checkpoint.read_state(self.state[param], param, run, book_on)
+        self._note_next_books()

@@ -5,11 +5,11 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from quaver.errors import CheckpointError
-from quaver.torch import functional as ops
 from quaver.torch._shards import local
-from quaver.torch.optim._codes import decode, encode, with_negative_blocks_kept
+from quaver.torch.optim._codes import decode, decode_by, encode, second_book, steps_read
 from quaver.torch.optim._options import BETA_NAMES, Group, Run
 from quaver.torch.optim._state import (
     TRUST_KEYS,
@@ -81,6 +81,9 @@ def read_state(saved: State, param: Tensor, run: Run, book_on: Callable[..., Ten
     for key in shapes.keys() & saved.keys() & {"trust", "gnorm_vec"}:
         tensors[key] = checked_tensor(saved, key, *shapes[key])
     state = {k: new_state(k, *shapes[k], param, run).copy_(each) for k, each in tensors.items()}
+    for slot in slots:
+        if slot.book == "unsigned" and slot.scales in state:
+            state[slot.book_key] = second_book(state[slot.scales]).to(state[slot.values].device)
     return completed(state, param, run, book_on)
 
 
@@ -123,9 +126,8 @@ def _read_slot(saved: State, slot: Slot, shapes: Mapping[str, Any], block_size: 
     scales = checked_tensor(saved, slot.scales, *shapes[slot.scales])
 
     book = saved_book(saved, slot)
-    # Versions of one book differ in their last bits, which is no reason to round the state again.
-    if not torch.allclose(book, ops.code_book(slot.book), rtol=1e-6, atol=0):
-        decoded = decode(values.cpu(), scales.cpu(), book, block_size)
+    if not steps_read(book, slot.book):
+        decoded = decode_by(book, values.cpu(), scales.cpu(), block_size)
         values, scales = encode(checked_sign(decoded, slot.values, slot), slot, block_size)
     return {slot.values: values, slot.scales: scales}
 
@@ -151,17 +153,20 @@ def convert_from_bitsandbytes(state: State, param: Tensor, run: Run) -> None:
     block_size = run.group["block_size"]
     for slot in slots_of(state, run.options):
         # It gives a block of equal negative values code 0 throughout, which a step reads as zeros.
-        # It makes no negative scale, and a tensor that has only code 0 has been reset.
-        if slot.book == "signed" and slot.scales in state:
+        # It makes no negative scale.
+        if slot.book == "signed" and slot.scales in state and (state[slot.scales] >= 0).all():
             codes, scales = state[slot.values], state[slot.scales]
-            if codes.any() and (scales >= 0).all():
-                kept = with_negative_blocks_kept(codes, scales, state[slot.book_key], block_size)
-                codes.copy_(kept[0])
-                scales.copy_(kept[1])
+            flat = codes[..., None].flatten(len(slot.stack))
+            blocks = pad(flat, (0, -flat.shape[-1] % block_size)).view(*scales.shape, block_size)
+            if (scales[blocks.amax(-1) == 0] > 0).any():
+                values = decode_by(state[slot.book_key], codes, scales, block_size)
+                for held, new in zip(
+                    (codes, scales), encode(values, slot, block_size), strict=True
+                ):
+                    held.copy_(new)
     if run.options["method"] == "lars":  # it sums bare gradients; our momentum is the step itself
-        momentum = state["state1"]
-        if "absmax1" in state:
-            momentum = decode(momentum, state["absmax1"], state["qmap1"], block_size)
+        (slot,) = slots_of(state, run.options)
+        momentum = decode(state, slot, block_size) if "absmax1" in state else state["state1"]
         limit = _BITSANDBYTES_LARS_LIMIT * local(param).detach().float().norm().item()
         norm = momentum.norm().item()
         factor = float(run.group["lr"]) * (limit / norm if norm > limit else 1.0)

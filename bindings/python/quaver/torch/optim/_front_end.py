@@ -18,11 +18,10 @@ from torch.optim.optimizer import Optimizer, ParamsT
 from quaver.errors import CheckpointError, QuaverError
 from quaver.torch._modes import uncompiled
 from quaver.torch._shards import split_dimensions
-from quaver.torch.functional import code_book
-from quaver.torch.optim import _checkpoint, _sharded_state, _torch_optim
+from quaver.torch.optim import _checkpoint, _codes, _sharded_state, _torch_optim
 from quaver.torch.optim._checkpoint import Origin
 from quaver.torch.optim._options import Group, Run, check_runs, run_of
-from quaver.torch.optim._state import State
+from quaver.torch.optim._state import State, step_book
 from quaver.torch.optim._step import Stepper
 
 # `offload` and `update_chunk_size` say where state lives, which is the resuming machine's choice.
@@ -34,10 +33,24 @@ class FrontEnd(Optimizer):
     def __init__(self, params: ParamsT, defaults: Group) -> None:
         super().__init__(params, defaults)
         self._stepper = Stepper()
+        self._next_books: dict[Tensor, State] = {}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._stepper = Stepper()
+        self._note_next_books()
+
+    def _note_next_books(self) -> None:
+        """Loaded state may change its book at its first step. That mustn't wait for a GPU."""
+        books = {
+            p: _codes.next_books(own) for p, own in self.state.items() if isinstance(own, dict)
+        }
+        self._next_books = {param: each for param, each in books.items() if each}
+
+    def _take_next_books(self) -> None:
+        for param in [param for param in self._next_books if param.grad is not None]:
+            state, books = self.state[param], self._next_books.pop(param)
+            state.update((key, book) for key, book in books.items() if key in state)
 
     @property
     def _method(self) -> str:
@@ -85,6 +98,7 @@ class FrontEnd(Optimizer):
 
     def _step_all(self, scaling: Mapping[str, Tensor]) -> None:
         self._stepper.step(self._runs(self.param_groups), self.state, scaling)
+        self._take_next_books()
 
     def _wait_for_offloaded_state(self) -> None:
         groups = [run.group for run in self._runs(self.param_groups) if run.group["offload"]]
@@ -140,9 +154,13 @@ class FrontEnd(Optimizer):
             raise CheckpointError(
                 f"the saved groups hold {saved_sizes} parameters; the optimizer's {own_sizes}"
             )
-        states = {key: _checkpoint.flatten(saved) for key, saved in state_dict["state"].items()}
+        states = {
+            key: _codes.with_negative_scales(_checkpoint.flatten(saved))
+            for key, saved in state_dict["state"].items()
+        }
         self.param_groups, self.state = self._read_checkpoint(state_dict["param_groups"], states)
         self._stepper.announced_stream = None
+        self._note_next_books()
         for post_hook in self._optimizer_load_state_dict_post_hooks.values():
             post_hook(self)
 
@@ -158,7 +176,7 @@ class FrontEnd(Optimizer):
         check_runs(runs := self._runs(groups))
 
         state: defaultdict[Tensor, State] = defaultdict(dict)
-        book_on = functools.cache(code_book)
+        book_on = functools.cache(step_book)
         for key, param, run in _rows(saved_groups, runs):
             saved = saved_states.get(key, {})
             try:

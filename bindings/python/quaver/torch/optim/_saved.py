@@ -21,10 +21,9 @@ from quaver._optimizer import OptimizerState, entry_seed
 from quaver._tensor import asarray
 from quaver._writer import Writer
 from quaver.errors import CheckpointError
-from quaver.torch.functional import code_book
 from quaver.torch.optim._base import Optimizer8bit
 from quaver.torch.optim._options import Group, Options, group_of
-from quaver.torch.optim._state import State, completed, layout_of
+from quaver.torch.optim._state import State, completed, layout_of, step_book
 
 # The first two follow the optimizer that loads, and the last is saved with the step's options.
 _NOT_NOTED = ("params", "param_names", "max_grad_norm")
@@ -157,7 +156,7 @@ def _state(saved: OptimizerState) -> State:
         if fields[0] in saved.tensors:
             parts = [torch.from_numpy(saved.tensors[field].numpy()) for field in fields]
             state[key] = torch.stack(parts) if fields[1:] else parts[0]
-    return state | {s.book_key: code_book(s.book) for s in layout.slots if s.scales in state}
+    return state | {s.book_key: step_book(s.book) for s in layout.slots if s.scales in state}
 
 
 def _values_to_note(group: Group, in_entries: Group) -> Group:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from quaver.errors import CheckpointError
-from quaver.torch import functional as ops
 from quaver.torch._shards import (
     is_distributed,
     is_split_like,
@@ -21,9 +20,9 @@ from quaver.torch._shards import (
     split_dimensions,
 )
 from quaver.torch.optim._checkpoint import checked_tensor, saved_book
-from quaver.torch.optim._codes import encode
+from quaver.torch.optim._codes import encode, second_book, steps_read
 from quaver.torch.optim._options import Options
-from quaver.torch.optim._state import Slot, State, slots_of
+from quaver.torch.optim._state import Slot, State, slots_of, step_book
 
 _CELL_SIZES = [1 << power for power in range(13)]  # up to the largest block
 
@@ -112,7 +111,12 @@ def _set_blocks(state: State, slot: Slot, cells: Tensor, cell_size: int, block_s
         if torch.equal(spread, cells):
             state[slot.scales] = scales
             return
-    entries = saved_book(state, slot).to(codes.device)[codes.int()]
+    book = saved_book(state, slot).clone()
+    if slot.book == "unsigned" and steps_read(book, slot.book):
+        book = second_book(cells)
+    elif (cells <= 0).all() and (codes < len(book) - 1).all():  # a step's, where code 0 is a reset
+        book[0] = 0
+    entries = book.to(codes.device)[codes.int()]
     values = (entries.reshape(*cells.shape, cell_size) * cells[..., None]).view(codes.shape)
     state[slot.values], state[slot.scales] = encode(values, slot, block_size)
-    state[slot.book_key] = ops.code_book(slot.book)
+    state[slot.book_key] = step_book(slot.book)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from quaver import _native
+from quaver._moments import wide_book
 from quaver._names import DTYPES, Book
 from quaver.torch._shards import local
 from quaver.torch.functional import code_book
@@ -98,8 +99,15 @@ def new_state(key: str, shape: tuple[int, ...], dtype: Any, param: Tensor, run: 
     return torch.zeros(shape, dtype=dtype, device=local(param).device)
 
 
+def step_book(kind: Book, device: torch.device | str = "cpu") -> Tensor:
+    """The qmap of a moment that a step has stored. Its scales are negative (see _codes.py)."""
+    if kind == "signed":
+        return code_book(kind, device)
+    return torch.from_numpy(-wide_book().numpy()).to(device)
+
+
 def completed(
-    state: State, param: Tensor, run: Run, book_on: Callable[..., Tensor] = code_book
+    state: State, param: Tensor, run: Run, book_on: Callable[..., Tensor] = step_book
 ) -> State:
     """`state` with zeros for all that a step needs of it. A cached `book_on` shares the books."""
     state, layout = dict(state), layout_of(run.options)

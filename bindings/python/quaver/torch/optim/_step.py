@@ -18,10 +18,9 @@ from quaver._non_finite import NonFiniteWatch
 from quaver._optimizer import entry_seed
 from quaver.errors import ArgumentError, DeviceError
 from quaver.torch._shards import is_distributed
-from quaver.torch.functional import code_book
 from quaver.torch.optim._options import Options, Run, step_options_of
 from quaver.torch.optim._sharded_step import share_norms
-from quaver.torch.optim._state import State, completed, layout_of, record_current_stream
+from quaver.torch.optim._state import State, completed, layout_of, record_current_stream, step_book
 
 
 class _Watch(NonFiniteWatch):
@@ -179,11 +178,13 @@ def _add_state(
             raise ArgumentError(
                 "take a step before capturing one: each replay would zero the new state"
             ) from None
-        run, book_on = Run(run.group, options), functools.cache(code_book)
+        run, book_on = Run(run.group, options), functools.cache(step_book)
         states = list(map(completed, states, params, repeat(run), repeat(book_on)))
         fresh.update(zip(params, states, strict=True))
         picked = _native.pick_columns(states, used, required)
     table["options"] = options
+    if "unsigned_second" in run.group:
+        table["unsigned_second"] = [run.group["unsigned_second"]] * len(params)
     for key, column in picked.items():
         if len(fields[key]) == 1:
             table[fields[key][0]] = column

@@ -7,13 +7,12 @@ import torch
 from torch import Tensor
 
 from quaver.errors import CheckpointError, UnsupportedError
-from quaver.torch import functional as ops
 from quaver.torch._shards import is_distributed, join_like
 from quaver.torch.optim._checkpoint import checked_sign, checked_tensor, read_step
 from quaver.torch.optim._codes import decode, encode
 from quaver.torch.optim._options import KERNEL_DEFAULTS, STORAGE_DEFAULTS, UNSUPPORTED, Group, Run
 from quaver.torch.optim._sharded_state import own_part
-from quaver.torch.optim._state import State, completed, layout_of, shapes_of
+from quaver.torch.optim._state import State, completed, layout_of, shapes_of, step_book
 
 
 class _Counterpart(NamedTuple):
@@ -97,7 +96,7 @@ def import_state(saved: State, param: Tensor, run: Run) -> State:
         state[slot.values] = checked_sign(values, key, slot)
         if slot.scales in shapes_of(param, run, {}):
             state[slot.values], state[slot.scales] = encode(values, slot, run.group["block_size"])
-            state[slot.book_key] = ops.code_book(slot.book)
+            state[slot.book_key] = step_book(slot.book)
     return state
 
 
@@ -114,12 +113,11 @@ def export_state(state: State, param: Tensor, run: Run) -> dict[str, Any]:
     for key, slot in zip(_COUNTERPARTS[method].moments, layout_of(run.options).slots, strict=True):
         values = state.get(slot.values)
         if slot.scales in state:
-            scales, book = state[slot.scales], state[slot.book_key]
-            values = decode(state[slot.values], scales, book, run.group["block_size"])
+            values = decode(state, slot, run.group["block_size"])
+            if slot.book == "signed" and "absmax2" in state:  # both codes 0: a reset, in any block
+                values.masked_fill_((state["state1"] | state["state2"]).cpu() == 0, 0)
         if values is not None:
             moments[key] = values.to(param.device, copy=slot.scales not in state)
-    if method == "adam" and "absmax2" in state:  # a step reads no momentum beside code 0
-        moments["exp_avg"].masked_fill_(moments["exp_avg_sq"] == 0, 0)
     if is_distributed(param):
         moments = {key: join_like(part, param.shape, param) for key, part in moments.items()}
     return {**counted, **moments}
