@@ -37,7 +37,7 @@ static const struct {
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static bool loaded;
 static qv_cublaslt functions;
-static void *handles[QV_MAX_GPUS];
+static qv_lt_device devices[QV_MAX_GPUS];
 
 /* One that the process has already loaded comes first: a second copy would cost hundreds of MB. */
 static void *find_library(void) {
@@ -67,25 +67,53 @@ static qv_status load(qv_call *call) {
         }
         memcpy((char *)&functions + symbols[i].offset, (const void *)&function, sizeof function);
     }
+    void *for_stream = dlsym(library, "cublasLtMatmulAlgoGetHeuristicForStream");
+    memcpy((void *)&functions.get_candidates_for_stream, (const void *)&for_stream,
+           sizeof for_stream);
     loaded = true;
     return QV_OK;
 }
 
-static qv_status create_handle(qv_call *call, void **handle) {
-    if (!loaded) QV_TRY(load(call));
-    const enum cudaStreamCaptureMode mode = qv_swap_capture_mode(cudaStreamCaptureModeRelaxed);
-    const int status = functions.create(handle);
-    (void)qv_swap_capture_mode(mode);
-    return qv_cublaslt_check(call, status, "starting cuBLASLt");
+static qv_status create_handle(qv_call *call, qv_lt_device *device) {
+    if (functions.get_candidates_for_stream && !device->planning_stream) {
+        QV_CUDA_TRY(call,
+                    cudaStreamCreateWithFlags(&device->planning_stream, cudaStreamNonBlocking));
+    }
+    return qv_cublaslt_check(call, functions.create(&device->handle), "starting cuBLASLt");
 }
 
-qv_status qv_cublaslt_open(qv_call *call, const qv_cublaslt **library, void **handle) {
-    void **shared = &handles[qv_cuda_gpu(call).device];
+static qv_status start(qv_call *call, qv_lt_device *device) {
+    if (!loaded) QV_TRY(load(call));
+    const enum cudaStreamCaptureMode mode = qv_swap_capture_mode(cudaStreamCaptureModeRelaxed);
+    const qv_status status = create_handle(call, device);
+    (void)qv_swap_capture_mode(mode);
+    return status;
+}
+
+qv_status qv_cublaslt_open(qv_call *call, const qv_cublaslt **library, qv_lt_device *device) {
+    qv_lt_device *shared = &devices[qv_cuda_gpu(call).device];
     pthread_mutex_lock(&lock);
-    const qv_status status = *shared ? QV_OK : create_handle(call, shared);
-    *handle = *shared;
+    const qv_status status = shared->handle ? QV_OK : start(call, shared);
+    *device = *shared;
     pthread_mutex_unlock(&lock);
     *library = &functions;
+    return status;
+}
+
+/* From 13.3, the plain query asks about the default stream, which fails while any blocking stream
+ * is captured. A stream of our own is never captured, and gives every caller the same plan. */
+int qv_cublaslt_candidates(const qv_cublaslt *lt, qv_lt_device device, void *operation,
+                           void *const layouts[3], void *preference, int wanted,
+                           qv_lt_candidate *candidates, int *found) {
+    const enum cudaStreamCaptureMode mode = qv_swap_capture_mode(cudaStreamCaptureModeRelaxed);
+    const int status =
+        lt->get_candidates_for_stream
+            ? lt->get_candidates_for_stream(device.handle, operation, layouts[0], layouts[1],
+                                            layouts[2], layouts[2], preference, wanted, candidates,
+                                            found, device.planning_stream)
+            : lt->get_candidates(device.handle, operation, layouts[0], layouts[1], layouts[2],
+                                 layouts[2], preference, wanted, candidates, found);
+    (void)qv_swap_capture_mode(mode);
     return status;
 }
 

@@ -55,14 +55,28 @@ typedef struct qv_cublaslt {
     int (*destroy_preference)(void *preference);
     int (*get_candidates)(void *handle, void *operation, void *a, void *b, void *c, void *d,
                           void *preference, int wanted, qv_lt_candidate *candidates, int *found);
+    /* NULL before 13.3 */
+    int (*get_candidates_for_stream)(void *handle, void *operation, void *a, void *b, void *c,
+                                     void *d, void *preference, int wanted,
+                                     qv_lt_candidate *candidates, int *found, cudaStream_t stream);
     int (*matmul)(void *handle, void *operation, const void *alpha, const void *a, void *a_layout,
                   const void *b, void *b_layout, const void *beta, const void *c, void *c_layout,
                   void *d, void *d_layout, const qv_lt_algorithm *algorithm, void *workspace,
                   size_t workspace_bytes, cudaStream_t stream);
 } qv_cublaslt;
 
-/* The library, and the handle that all threads share for the call's device. */
-qv_status qv_cublaslt_open(qv_call *call, const qv_cublaslt **library, void **handle);
+/* What all threads share for one device. */
+typedef struct qv_lt_device {
+    void *handle;
+    cudaStream_t planning_stream; /* nothing is ever queued on it */
+} qv_lt_device;
+
+qv_status qv_cublaslt_open(qv_call *call, const qv_cublaslt **library, qv_lt_device *device);
+
+/* Its best algorithms for a product with the layouts of A, B and C. Safe during a capture. */
+int qv_cublaslt_candidates(const qv_cublaslt *lt, qv_lt_device device, void *operation,
+                           void *const layouts[3], void *preference, int wanted,
+                           qv_lt_candidate *candidates, int *found);
 
 qv_status qv_cublaslt_check(qv_call *call, int status, const char *action);
 

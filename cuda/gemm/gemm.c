@@ -11,6 +11,7 @@
 #define FIRST_RIGHT_IGEMM_VERSION 130002
 #define MAX_CANDIDATES 8
 #define PLAN_SLOTS 2048
+#define MAX_TILED_LINES (INT64_C(1) << 24) /* well within our kernels' 32-bit coordinates */
 
 /* All that the choice of an algorithm depends on. It has no padding, so it compares as bytes. */
 typedef struct plan_key {
@@ -34,7 +35,8 @@ static pthread_mutex_t plans_lock = PTHREAD_MUTEX_INITIALIZER;
 /* Made for each product, as the bias pointer is part of them. */
 typedef struct descriptors {
     const qv_cublaslt *lt;
-    void *handle, *operation, *layouts[3];
+    qv_lt_device device;
+    void *operation, *layouts[3];
 } descriptors;
 
 static uint32_t alignment_of(const void *pointer, int64_t pitch_bytes) {
@@ -142,9 +144,8 @@ static int make_plan(const descriptors *d, plan *made) {
     int status = d->lt->create_preference(&preference);
     if (!status) status = state_preferences(d->lt, preference, &made->key);
     if (!status) {
-        status = d->lt->get_candidates(d->handle, d->operation, d->layouts[0], d->layouts[1],
-                                       d->layouts[2], d->layouts[2], preference,
-                                       made->key.heuristic + 1, candidates, &found);
+        status = qv_cublaslt_candidates(d->lt, d->device, d->operation, d->layouts, preference,
+                                        made->key.heuristic + 1, candidates, &found);
         if (status) found = 0;
         /* These only mean that it has no kernel for this product. */
         if (status == LT_NOT_SUPPORTED || status == LT_INVALID_VALUE) status = LT_SUCCESS;
@@ -188,6 +189,36 @@ static qv_status run_own_kernel(qv_call *call, const qv_gemm *gemm) {
     return QV_OK;
 }
 
+static bool fits_narrowed_gemm(const qv_gemm *gemm) {
+    return gemm->dtype == QV_BF16 && gemm->k > 0 && max64(gemm->m, gemm->n) <= MAX_TILED_LINES;
+}
+
+/* Describes an operand of `lines` rows of a or columns of b, and finds their units. */
+static qv_status find_units(qv_call *call, int64_t lines, int64_t k, bool stored_along_depth,
+                            qv_stored_matrix *matrix, float **units) {
+    matrix->rows = stored_along_depth ? lines : k;
+    matrix->columns = stored_along_depth ? k : lines;
+    *units = qv_scratch(call, lines, sizeof(float));
+    if (stored_along_depth) {
+        QV_LAUNCH(call, qv_launch_narrow_rows, matrix, *units, NULL);
+    } else {
+        QV_LAUNCH(call, qv_launch_column_units, matrix, *units);
+    }
+    return QV_OK;
+}
+
+static qv_status run_narrowed_gemm(qv_call *call, const qv_gemm *gemm) {
+    const size_t mark = call->scratch_used;
+    qv_narrowed_gemm job = {.gemm = *gemm,
+                            .a = {.data = gemm->a, .pitch = gemm->a_pitch},
+                            .b = {.data = gemm->b, .pitch = gemm->b_pitch}};
+    QV_TRY(find_units(call, gemm->m, gemm->k, !gemm->a_transposed, &job.a, &job.a_units));
+    QV_TRY(find_units(call, gemm->n, gemm->k, gemm->b_transposed, &job.b, &job.b_units));
+    call->scratch_used = mark;
+    QV_LAUNCH(call, qv_launch_narrowed_gemm, &job);
+    return QV_OK;
+}
+
 static qv_status run_plan(qv_call *call, const descriptors *d, const qv_gemm *gemm,
                           const plan *chosen) {
     if (!chosen->found) return run_own_kernel(call, gemm);
@@ -200,7 +231,7 @@ static qv_status run_plan(qv_call *call, const descriptors *d, const qv_gemm *ge
     const int32_t integer_one = 1;
     const int32_t zero = 0; /* in either type */
     const void *alpha = gemm->dtype == QV_I8 ? (const void *)&integer_one : (const void *)&one;
-    const int status = d->lt->matmul(d->handle, d->operation, alpha, gemm->b, d->layouts[0],
+    const int status = d->lt->matmul(d->device.handle, d->operation, alpha, gemm->b, d->layouts[0],
                                      gemm->a, d->layouts[1], &zero, gemm->c, d->layouts[2], gemm->c,
                                      d->layouts[2], &chosen->candidate.algorithm,
                                      bytes ? workspace : NULL, bytes, (cudaStream_t)call->stream);
@@ -224,11 +255,13 @@ qv_status qv_cuda_gemm(qv_call *call, const qv_gemm *gemm, int heuristic, bool a
     if (gemm->m == 0 || gemm->n == 0) return QV_OK;
     if (qv_cuda_kernels(call)->prefers_own_igemm && fits_own_igemm(gemm))
         return run_own_kernel(call, gemm);
+    if (qv_cuda_kernels(call)->narrows_bf16 && fits_narrowed_gemm(gemm))
+        return run_narrowed_gemm(call, gemm);
     plan chosen = {.key = key_of(qv_cuda_session_of(call), gemm, heuristic, allow_tf32)};
     descriptors d = {0};
     qv_status status = QV_OK;
     if (cublaslt_takes(&chosen.key)) {
-        QV_TRY(qv_cublaslt_open(call, &d.lt, &d.handle));
+        QV_TRY(qv_cublaslt_open(call, &d.lt, &d.device));
         if (gemm->dtype != QV_I8 || d.lt->version() >= FIRST_RIGHT_IGEMM_VERSION)
             status = find_plan(call, &d, gemm, &chosen);
     }

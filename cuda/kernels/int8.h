@@ -98,9 +98,9 @@ QV_LAUNCHER qv_launch_scale_product(const qv_gpu *gpu, const qv_scaled_product *
 QV_LAUNCHER qv_launch_hopper_product(const qv_gpu *gpu, const qv_scaled_product *product,
                                      const qv_hopper_plan *plan);
 
-/* weight_only in one launch, on tensor cores: 16-bit x of at most this many rows (f16 only before
- * capability 8.0), k a multiple of 16, x and the codes 16-byte aligned. */
-#define QV_SMALL_BATCH_ROWS 64
+/* weight_only in one launch, on tensor cores: 16-bit x of at most this many rows, k a multiple of
+ * 16, x and the codes 16-byte aligned. */
+#define QV_SMALL_BATCH_ROWS 16
 QV_LAUNCHER qv_launch_small_batch(const qv_gpu *gpu, const qv_int8_linear_args *args);
 
 /* The same on Hopper, for more rows. */

@@ -44,6 +44,7 @@ static qv_status rows_in_one_launch(qv_call *call, const void *job, int64_t firs
     const qv_int8_linear_args part = linear_rows(job, first, rows, output);
     const qv_int8_linear_args *whole = job;
     const qv_weight_only_kernel *kernel = one_launch_kernel(call, &whole->layer, whole->x);
+    if (kernel->run) return kernel->run(call, &part);
     QV_LAUNCH(call, kernel->launch, &part);
     return QV_OK;
 }

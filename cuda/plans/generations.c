@@ -1,31 +1,12 @@
 #include "plans/generations.h"
 
+#include "kernels/mma/launchers.h"
 #include "kernels/rotated.h"
+#include "ops/mma_products.h"
 #include "plans/hopper_plan.h"
-#include "plans/mma_plan.h"
 #include "runtime/session.h"
 
 enum { TAKES_ANY_FLOAT = QV_TAKES_16_BIT | 1 << QV_F32, KIB = 1 << 10, MIB = 1 << 20 };
-
-static qv_mma_plan plan_with_scratch(qv_call *call, const qv_scaled_product *product) {
-    const qv_gpu gpu = qv_cuda_gpu(call);
-    qv_mma_plan plan = qv_plan_mma_product(&gpu, product);
-    const int64_t values = (int64_t)plan.tiles * plan.shares * plan.tile_m * plan.tile_n;
-    if (plan.shares > 1) plan.partial_sums = qv_scratch(call, values, sizeof(float));
-    return plan;
-}
-
-static qv_status run_turing_product(qv_call *call, const qv_scaled_product *product) {
-    const qv_mma_plan plan = plan_with_scratch(call, product);
-    QV_LAUNCH(call, qv_launch_turing_product, product, &plan);
-    return QV_OK;
-}
-
-static qv_status run_ampere_product(qv_call *call, const qv_scaled_product *product) {
-    const qv_mma_plan plan = plan_with_scratch(call, product);
-    QV_LAUNCH(call, qv_launch_ampere_product, product, &plan);
-    return QV_OK;
-}
 
 static qv_status run_hopper_product(qv_call *call, const qv_scaled_product *product) {
     if (call->sizing) return QV_OK;
@@ -38,27 +19,32 @@ static qv_status run_hopper_product(qv_call *call, const qv_scaled_product *prod
 static const qv_kernel_set turing = {
     .needs = {.arch = 75},
     .grouped = {qv_launch_grouped_mma_floats, qv_launch_grouped_turing_codes},
-    .weight_only = {{QV_SMALL_BATCH_ROWS, QV_TAKES_F16, true, qv_launch_small_batch},
-                    {QV_FEW_ROWS, TAKES_ANY_FLOAT, false, qv_launch_few_rows}},
-    .weight_only_rows = 32,
+    .weight_only = {{QV_SMALL_BATCH_ROWS, QV_TAKES_16_BIT, true, .run = qv_run_turing_small_batch},
+                    {QV_MMA_BATCH_ROWS, QV_TAKES_16_BIT, true, .run = qv_run_turing_batch},
+                    {QV_FEW_ROWS, TAKES_ANY_FLOAT, false, .launch = qv_launch_few_rows}},
+    .weight_only_rows = 64,
+    .weight_only_products = INT64_C(5) << 27,
     .rotated_few_rows = QV_ROTATED_FEW_ROWS,
-    .product = {QV_TAKES_F16, QV_MMA_DEPTH_STEP, true, run_turing_product},
-    .attention = {QV_TAKES_F16,
+    .product = {QV_TAKES_16_BIT, QV_MMA_DEPTH_STEP, true, qv_run_turing_product},
+    .attention = {QV_TAKES_16_BIT,
                   {QV_MMA_BLOCK_ROWS, qv_launch_turing_prompt},
                   {QV_MMA_BLOCK_ROWS, qv_launch_turing_prompt},
                   qv_launch_turing_attention_backward},
     .prefers_own_igemm = true,
+    .narrows_bf16 = true,
 };
 
 static const qv_kernel_set ampere = {
     .needs = {.arch = 80},
     .older = &turing,
     .grouped = {qv_launch_grouped_mma_floats, qv_launch_grouped_ampere_codes},
-    .weight_only = {{QV_SMALL_BATCH_ROWS, QV_TAKES_16_BIT, true, qv_launch_small_batch},
-                    {QV_FEW_ROWS, TAKES_ANY_FLOAT, false, qv_launch_few_rows}},
-    .weight_only_rows = 32,
+    .weight_only = {{QV_SMALL_BATCH_ROWS, QV_TAKES_16_BIT, true, .launch = qv_launch_small_batch},
+                    {QV_MMA_BATCH_ROWS, QV_TAKES_16_BIT, true, .run = qv_run_ampere_batch},
+                    {QV_FEW_ROWS, TAKES_ANY_FLOAT, false, .launch = qv_launch_few_rows}},
+    .weight_only_rows = 64,
+    .weight_only_products = INT64_C(5) << 27,
     .rotated_few_rows = QV_ROTATED_FEW_ROWS,
-    .product = {QV_TAKES_16_BIT, QV_MMA_DEPTH_STEP, true, run_ampere_product},
+    .product = {QV_TAKES_16_BIT, QV_MMA_DEPTH_STEP, true, qv_run_ampere_product},
     .attention = {QV_TAKES_16_BIT,
                   {QV_MMA_BLOCK_ROWS, qv_launch_ampere_prompt},
                   {QV_MMA_BLOCK_ROWS, qv_launch_ampere_prompt},
@@ -73,9 +59,10 @@ static const qv_kernel_set hopper = {
     .older = &ampere,
     .grouped = {qv_launch_grouped_hopper_floats, qv_launch_grouped_ampere_codes},
     /* Up to 16 rows, loading x straight into registers beats staging it by TMA. */
-    .weight_only = {{16, QV_TAKES_16_BIT, true, qv_launch_small_batch},
-                    {QV_HOPPER_BATCH_ROWS, QV_TAKES_16_BIT, true, qv_launch_hopper_weight_only},
-                    {QV_FEW_ROWS, TAKES_ANY_FLOAT, false, qv_launch_few_rows}},
+    .weight_only = {{QV_SMALL_BATCH_ROWS, QV_TAKES_16_BIT, true, .launch = qv_launch_small_batch},
+                    {QV_HOPPER_BATCH_ROWS, QV_TAKES_16_BIT, true,
+                     .launch = qv_launch_hopper_weight_only},
+                    {QV_FEW_ROWS, TAKES_ANY_FLOAT, false, .launch = qv_launch_few_rows}},
     .weight_only_rows = 64,
     .weight_only_products = INT64_C(9) << 27,
     .rotated_few_rows = 16,

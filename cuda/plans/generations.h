@@ -14,12 +14,13 @@
 /* Sets of dtypes. */
 enum { QV_TAKES_F16 = 1 << QV_F16, QV_TAKES_16_BIT = QV_TAKES_F16 | 1 << QV_BF16 };
 
-/* The int8 layer in one launch, with x left float. */
+/* The int8 layer straight from its codes, with x left float. It has `launch` or else `run`. */
 typedef struct qv_weight_only_kernel {
     int64_t most_rows;
     unsigned dtypes;
     bool needs_alignment; /* k a multiple of 16, and x and the codes 16-byte aligned */
     cudaError_t (*launch)(const qv_gpu *gpu, const qv_int8_linear_args *args);
+    qv_status (*run)(qv_call *call, const qv_int8_linear_args *args); /* may take scratch */
 } qv_weight_only_kernel;
 
 /* The product of codes with its scales, gathered outliers, bias and activation, for operands as
@@ -71,6 +72,7 @@ typedef struct qv_kernel_set {
     qv_grouped_kernels grouped;
     qv_attention_kernels attention;
     bool prefers_own_igemm;       /* to cuBLASLt's, for a bare int8 product */
+    bool narrows_bf16;            /* to f16, in a float product of our own */
     const qv_dense_kernel *dense; /* NULL: cuBLASLt and a pass */
 } qv_kernel_set;
 

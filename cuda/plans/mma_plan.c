@@ -35,12 +35,34 @@ qv_mma_plan qv_plan_mma_product(const qv_gpu *gpu, const qv_scaled_product *prod
         const int64_t most_shares =
             product->arrivals ? min64(min64(gpu->sm_count, QV_ARRIVALS) / count, MAX_SHARES) : 1;
         for (int shares = 1; shares == 1 || shares <= most_shares; shares++) {
-            const qv_mma_plan plan = {tiles[i].m, tiles[i].n, (int)count, shares, NULL};
+            const qv_mma_plan plan = {
+                .tile_m = tiles[i].m, .tile_n = tiles[i].n, .tiles = (int)count, .shares = shares};
             const int64_t clocks = clocks_with(gpu, product->k, &plan);
             if (clocks >= least) continue;
             least = clocks;
             best = plan;
         }
+    }
+    return best;
+}
+
+/* What starting and ending a block costs, and adding up the shares, in stages of depth. */
+#define STAGES_A_BLOCK 3
+#define STAGES_TO_JOIN 4
+
+int qv_plan_batch_shares(const qv_gpu *gpu, const qv_int8_layer *layer) {
+    const int64_t count =
+        ceil_div(layer->n, QV_BATCH_FEATURES) * ceil_div(layer->m, qv_batch_slab_rows(layer->m));
+    const int64_t stages = ceil_div(layer->k, QV_BATCH_DEPTH);
+    const int64_t most = min64(min64(stages, layer->k / (2 * layer->m)), QV_MOST_BATCH_SHARES);
+    int best = 1;
+    int64_t least = ceil_div(count, gpu->sm_count) * (stages + STAGES_A_BLOCK);
+    for (int shares = 2; shares <= most; shares++) {
+        const int64_t waves = ceil_div(count * shares, gpu->sm_count);
+        const int64_t time = waves * (ceil_div(stages, shares) + STAGES_A_BLOCK) + STAGES_TO_JOIN;
+        if (time >= least) continue;
+        least = time;
+        best = shares;
     }
     return best;
 }

@@ -7,4 +7,7 @@
 /* All but the partial sums, which are the caller's to provide. */
 qv_mma_plan qv_plan_mma_product(const qv_gpu *gpu, const qv_scaled_product *product);
 
+/* How many blocks divide a tile's depth in weight_only. Their sums take at most 2 n k bytes. */
+int qv_plan_batch_shares(const qv_gpu *gpu, const qv_int8_layer *layer);
+
 #endif

@@ -1,6 +1,7 @@
 /* The float linear layer and its gradients. */
 #include "fixtures/layer_output.h"
 #include "fixtures/sizes.h"
+#include "reference/estimate.h"
 
 static qv_dense_options options_for(qv_activation activation) {
     qv_dense_options options = qv_dense_defaults();
@@ -92,6 +93,33 @@ TEST(the_input_gradient_follows_its_formula) {
 
 TEST(the_weight_gradient_follows_its_formula) {
     EACH_LAYER(size, dtype, all_sizes) check_weight_gradient(*size, dtype, qv_dense_defaults());
+}
+
+/* Rows that lie in turn far above and far below what f16 holds. */
+static array *far_apart(int64_t rows, int64_t columns) {
+    array *a = gaussian(QV_BF16, SHAPE(rows, columns), 1);
+    for (int64_t i = 0; i < a->count; i++)
+        set(a, i, get(a, i) * (i / columns % 3 ? 0x1p-45 : 0x1p50));
+    return a;
+}
+
+/* Turing multiplies bf16 as f16. Each output is checked at its own size. */
+TEST(bf16_keeps_its_range_in_every_pass) {
+    static const layer_size sizes[] = {{5, 37, 19}, {136, 72, 144}};
+    for (const layer_size *size = sizes; size < sizes + COUNT(sizes); size++) {
+        const int64_t m = size->m, k = size->k, n = size->n;
+        array *a = far_apart(m, k), *b = far_apart(n, k);
+        array *c = zeros(QV_BF16, SHAPE(m, n));
+        const estimate wanted = estimate_product(exactly_known(to_matrix(a)),
+                                                 exactly_known(to_matrix(b)), NULL, QV_BF16);
+        RUN(qv_dense(context, in(a), in(b), NULL, NULL, out(c), NULL));
+        expect_estimate("y", c, wanted);
+        RUN(qv_dense_backward_input(context, in(a), in(transposed(b)), NULL, NULL, out(c), NULL));
+        expect_estimate("grad_x", c, wanted);
+        RUN(qv_dense_backward_weight(context, in(transposed(a)), in(transposed(b)), NULL, out(c),
+                                     NULL));
+        expect_estimate("grad_weight", c, wanted);
+    }
 }
 
 static void check_fused(layer_size size, qv_dtype dtype, qv_activation activation,

@@ -64,6 +64,23 @@ TEST(attention_follows_its_formula) {
         }
 }
 
+static void scale_all(array *a, double factor) {
+    for (int64_t i = 0; i < a->count; i++) set(a, i, get(a, i) * factor);
+}
+
+/* Turing multiplies bf16 as f16. */
+TEST(bf16_heads_far_outside_f16s_range_work) {
+    for (int64_t queries = 1; queries <= 70; queries += 69)
+        for (int power = -60; power <= 60; power += 120)
+            CASE("T=%d, times 2^%d", (int)queries, power) {
+                const attention_call call = new_call(3, (head_sizes){2, 1, 64}, queries, 70);
+                scale_all(call.q, ldexp(1, power));
+                scale_all(call.k, ldexp(1, -power));
+                scale_all(call.v, ldexp(1, power));
+                check(&call);
+            }
+}
+
 static void fill_rows(array *a, int64_t first, int64_t count, double value) {
     for (int64_t r = 0; r < count * a->shape.sizes[1]; r++)
         fill_row(a, first * a->shape.sizes[1] + r, value);

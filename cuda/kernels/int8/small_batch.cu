@@ -7,8 +7,8 @@
 #include "kernels/common/int8_codes.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/common/widen.cuh"
-#include "kernels/int8.h"
 #include "kernels/mma/instructions.cuh"
+#include "kernels/mma/launchers.h"
 
 namespace {
 
@@ -17,8 +17,9 @@ constexpr int STEP = 64; // columns that one load of a warp covers
 
 // A block takes 16 WEIGHT_TILES features against 8 X_TILES rows; a warp, STEPS steps at a time.
 template <class T, int X_TILES, int WEIGHT_TILES, int STEPS>
-__global__ void __launch_bounds__(X_TILES > 2 ? 8 * WARP : MAX_WARPS * WARP)
-    small_batch(const __grid_constant__ qv_int8_linear_args args, int prefetch_bytes) {
+__global__ void __launch_bounds__(MAX_WARPS *WARP)
+    small_batch(const __grid_constant__ qv_int8_linear_args args, int prefetch_bytes,
+ const float *narrowing_units) {
     constexpr int FEATURES = 16 * WEIGHT_TILES, PITCH = FEATURES + 4, ROWS = 8 * X_TILES;
     extern __shared__ float of_warp[]; // [warps][ROWS][PITCH]
     const qv_int8_layer &layer = args.layer;
@@ -98,38 +99,48 @@ __global__ void __launch_bounds__(X_TILES > 2 ? 8 * WARP : MAX_WARPS * WARP)
         float sum = 0.0f;
         for (int other = 0; other < warps; other++)
             sum += of_warp[(other * ROWS + row) * PITCH + threadIdx.x % FEATURES];
-        store_output<T>(args.output, row * layer.n + feature,
-                        weight_only_z(sum, code_step(scale), bias));
+        const int64_t index = row * layer.n + feature;
+        if (std::is_same_v<T, f16> && narrowing_units) {
+            store_output<bf16>(args.output, index,
+                               weight_only_z(sum * narrowing_units[row], code_step(scale), bias));
+        } else {
+            store_output<T>(args.output, index, weight_only_z(sum, code_step(scale), bias));
+        }
     }
 }
 
 template <class T, int X_TILES, int WEIGHT_TILES, int STEPS>
-cudaError_t launch_tiles(const qv_gpu *gpu, const qv_int8_linear_args &args) {
+cudaError_t launch_tiles(const qv_gpu *gpu, const qv_int8_linear_args &args, const float *narrowing_units) {
     constexpr int FEATURES = 16 * WEIGHT_TILES;
     constexpr size_t WARP_BYTES = 8 * X_TILES * (FEATURES + 4) * sizeof(float);
+    static_assert(MAX_WARPS * WARP_BYTES <= DEFAULT_SHARED_BYTES);
     const qv_int8_layer &layer = args.layer;
     const int64_t blocks = ceil_div(layer.n, FEATURES);
     // As many warps as let all blocks run at once, and as k has work for.
-    int warps = X_TILES > 2 ? 8 : MAX_WARPS;
+    int warps = MAX_WARPS;
     const int64_t resident_warps = int64_t(gpu->sm_count) * warps;
     while (warps > 2 && (blocks * warps > resident_warps || warps * STEP >= layer.k)) warps /= 2;
-    if (warps * WARP_BYTES > size_t(gpu->max_shared_bytes)) warps /= 2;
 
     const int64_t prefetch_bytes = min64(layer.k, EARLY_WEIGHT_BYTES / layer.n / 128 * 128);
     return launch(gpu, {dim3(blocks), warps * WARP, warps * WARP_BYTES, true},
-                  small_batch<T, X_TILES, WEIGHT_TILES, STEPS>, args, int(prefetch_bytes));
+                  small_batch<T, X_TILES, WEIGHT_TILES, STEPS>, args, int(prefetch_bytes), narrowing_units);
+}
+
+template <class T>
+cudaError_t launch_rows(const qv_gpu *gpu, const qv_int8_linear_args &args,
+                        const float *narrowing_units) {
+    if (args.layer.m <= 8) return launch_tiles<T, 1, 1, 8>(gpu, args, narrowing_units);
+    return launch_tiles<T, 2, 2, 2>(gpu, args, narrowing_units);
 }
 
 } // namespace
 
 QV_LAUNCHER qv_launch_small_batch(const qv_gpu *gpu, const qv_int8_linear_args *args) {
     return with_16_bit_type(args->layer.dtype, [&](auto type) {
-        using T = decltype(type);
-        const int64_t m = args->layer.m;
-        if (m <= 8) return launch_tiles<T, 1, 1, 8>(gpu, *args);
-
-        if (m <= 16) return launch_tiles<T, 2, 2, 2>(gpu, *args);
-        if (m <= 32) return launch_tiles<T, 4, 2, 4>(gpu, *args);
-        return launch_tiles<T, 8, 2, 2>(gpu, *args);
+        return launch_rows<decltype(type)>(gpu, *args, nullptr);
     });
+}
+
+QV_LAUNCHER qv_launch_turing_small_batch(const qv_gpu *gpu, const qv_batch_job *job) {
+    return launch_rows<f16>(gpu, job->args, job->narrowing_units);
 }

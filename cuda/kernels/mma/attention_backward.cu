@@ -32,13 +32,14 @@ struct MmaCores {
         for (float &sum : sums) sum = 0.0f;
 #pragma unroll
         for (int step = 0; step < WIDTH / 16; step++) {
-            uint32_t a[4], b[4];
-            load_matrices(a, moved<OwnTile>(own, 0, step));
+            uint32_t words[4], b[4];
+            load_matrices(words, moved<OwnTile>(own, 0, step));
+            const MmaLeft<T, TURING> a(words);
 #pragma unroll
             for (int down = 0; down < OTHER_ROWS / 16; down++) {
                 load_matrices(b, moved<OtherTile>(other, down, step));
-                mma<T, TURING>(reinterpret_cast<Sums &>(sums[8 * down]), a, b);
-                mma<T, TURING>(reinterpret_cast<Sums &>(sums[8 * down + 4]), a, b + 2);
+                mma(reinterpret_cast<Sums &>(sums[8 * down]), a, b);
+                mma(reinterpret_cast<Sums &>(sums[8 * down + 4]), a, b + 2);
             }
         }
     }
@@ -46,13 +47,15 @@ struct MmaCores {
     static DEVICE void add_rows(float (&sums)[WIDTH / 2],
                                 const uint32_t (&factors)[OTHER_ROWS / 16][4], uint32_t other) {
         other += OtherTile::offset(threadIdx.x % 16, threadIdx.x % WARP / 16);
+        MmaLeft<T, TURING> a;
 #pragma unroll
         for (int i = 0; i < OTHER_ROWS / 16 * (WIDTH / 16); i++) {
             const int step = i / (WIDTH / 16), across = i % (WIDTH / 16);
+            if (across == 0) a = MmaLeft<T, TURING>(factors[step]);
             uint32_t b[4];
             load_transposed_matrices(b, moved<OtherTile>(other, step, across));
-            mma<T, TURING>(reinterpret_cast<Sums &>(sums[8 * across]), factors[step], b);
-            mma<T, TURING>(reinterpret_cast<Sums &>(sums[8 * across + 4]), factors[step], b + 2);
+            mma(reinterpret_cast<Sums &>(sums[8 * across]), a, b);
+            mma(reinterpret_cast<Sums &>(sums[8 * across + 4]), a, b + 2);
         }
     }
 

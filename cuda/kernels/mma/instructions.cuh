@@ -19,27 +19,15 @@ constexpr int STEP_BYTES = 32;
         : kind(sums[0]), kind(sums[1]), kind(sums[2]), kind(sums[3])                               \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
-// sums [16, 8] += a [16, one step] b [8, one step]^T. Turing takes it in parts. It has no bf16,
-// so there each row's step is narrowed to f16, which about halves the speed.
-template <class T, bool TURING = COMPILING_FOR_TURING>
-DEVICE void mma(SumOf<T> (&sums)[4], const uint32_t *a, const uint32_t *b) {
+// sums [16, 8] += a [16, one step] b [8, one step]^T. Turing takes it in parts, and has no bf16.
+template <class T, bool TURING>
+DEVICE void issue_mma(SumOf<T> (&sums)[4], const uint32_t *a, const uint32_t *b) {
     if constexpr (TURING && sizeof(T) == 1) {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0,%1}, {%2}, {%3}, {%0,%1};"
                 : "+r"(sums[i % 2 * 2]), "+r"(sums[i % 2 * 2 + 1])
                 : "r"(a[i]), "r"(b[i / 2]));
-        }
-    } else if constexpr (TURING && std::is_same_v<T, bf16>) {
-        const NarrowedRow upper(a[0], a[2]), lower(a[1], a[3]), right(b[0], b[1]);
-        const uint32_t narrow_a[4] = {upper.first, lower.first, upper.second, lower.second};
-        const uint32_t narrow_b[2] = {right.first, right.second};
-        float part[4] = {};
-        mma<f16, true>(part, narrow_a, narrow_b);
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const float column_unit = right.unit_of_row(threadIdx.x % 4 * 2 + i % 2);
-            sums[i] = fmaf(part[i], (i < 2 ? upper : lower).unit * column_unit, sums[i]);
         }
     } else if constexpr (TURING) {
 #pragma unroll
@@ -60,6 +48,63 @@ DEVICE void mma(SumOf<T> (&sums)[4], const uint32_t *a, const uint32_t *b) {
 
 #undef WIDE_MMA
 
+template <class T, bool TURING>
+constexpr bool NARROWS = TURING && std::is_same_v<T, bf16>;
+
+// A lane's words of a, and of b. Turing narrows bf16 in them, which costs more than a product: so
+// make each once for all the products that it is in. Anywhere else they cost nothing.
+template <class T, bool TURING = COMPILING_FOR_TURING>
+struct MmaLeft {
+    uint32_t words[4];
+    float units[2]; // of the lane's rows of sums
+
+    MmaLeft() = default;
+    DEVICE explicit MmaLeft(const uint32_t *a) : words{a[0], a[1], a[2], a[3]} {
+        if constexpr (NARROWS<T, TURING>) {
+            units[0] = narrow_step(words[0], words[2]);
+            units[1] = narrow_step(words[1], words[3]);
+        }
+    }
+};
+
+template <class T, bool TURING = COMPILING_FOR_TURING>
+struct MmaRight {
+    uint32_t words[2];
+    float units[2]; // of the lane's columns of sums
+
+    MmaRight() = default;
+    DEVICE explicit MmaRight(const uint32_t *b) : words{b[0], b[1]} {
+        if constexpr (NARROWS<T, TURING>) {
+            const float own = narrow_step(words[0], words[1]);
+            units[0] = __shfl_sync(ALL_LANES, own, threadIdx.x % 4 * 8);
+            units[1] = __shfl_sync(ALL_LANES, own, threadIdx.x % 4 * 8 + 4);
+        }
+    }
+};
+
+template <class T, bool TURING>
+DEVICE void mma(SumOf<T> (&sums)[4], const MmaLeft<T, TURING> &a, const MmaRight<T, TURING> &b) {
+    if constexpr (NARROWS<T, TURING>) {
+        float part[4] = {};
+        issue_mma<f16, true>(part, a.words, b.words);
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            sums[i] = fmaf(part[i], a.units[i / 2] * b.units[i % 2], sums[i]);
+    } else {
+        issue_mma<T, TURING>(sums, a.words, b.words);
+    }
+}
+
+template <class T, bool TURING>
+DEVICE void mma(SumOf<T> (&sums)[4], const MmaLeft<T, TURING> &a, const uint32_t *b) {
+    mma(sums, a, MmaRight<T, TURING>(b));
+}
+
+template <class T, bool TURING = COMPILING_FOR_TURING>
+DEVICE void mma(SumOf<T> (&sums)[4], const uint32_t *a, const uint32_t *b) {
+    mma(sums, MmaLeft<T, TURING>(a), b);
+}
+
 // Four matrices of 8 rows by 16 bytes. Each lane gives the address of one row.
 DEVICE void load_matrices(uint32_t (&words)[4], uint32_t address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
@@ -74,6 +119,16 @@ DEVICE void load_transposed_matrices(uint32_t (&words)[4], uint32_t address) {
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                  : "r"(address)
                  : "memory");
+}
+
+// 16 bytes past L1, or zeros if not `wanted`. The rest of their line comes into L2 with them.
+DEVICE uint4 load_chunk(const void *from, bool wanted) {
+    uint4 chunk = {};
+    asm volatile("{ .reg .pred wanted; setp.ne.u32 wanted, %5, 0;\n"
+                 "@wanted ld.global.cg.L2::128B.v4.u32 {%0,%1,%2,%3}, [%4]; }"
+                 : "+r"(chunk.x), "+r"(chunk.y), "+r"(chunk.z), "+r"(chunk.w)
+                 : "l"(from), "r"(int(wanted)));
+    return chunk;
 }
 
 // From capability 8.0: starts a copy of 16 bytes to shared memory, or of zeros if not `wanted`.

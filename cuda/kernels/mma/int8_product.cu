@@ -6,17 +6,20 @@ namespace {
 
 template <class T, class Shape>
 __global__ void __launch_bounds__(Shape::THREADS, 1)
-    int8_product(const __grid_constant__ qv_scaled_product product, float *partial_sums) {
+    int8_product(const __grid_constant__ qv_scaled_product product, const qv_mma_plan plan) {
     if constexpr (Shape::COMPILES) {
         using Tile = ProductTile<T, Shape>;
         extern __shared__ __align__(128) uint8_t shared[];
-        const Tile block{product, *reinterpret_cast<typename Tile::Shared *>(shared),
-                         Shape::tile(blockIdx.x, int(product.m), int(product.n))};
+        const Tile tile{product, *reinterpret_cast<typename Tile::Shared *>(shared),
+                        Shape::tile(blockIdx.x, int(product.m), int(product.n))};
         typename Tile::Sums sums;
-        const ProductDepths depths = depths_of(product);
-        block.fetch_factors();
-        block.multiply(sums, depths);
-        if (gridDim.y == 1 || block.join_shares(sums, partial_sums)) block.write(sums);
+        tile.multiply(sums, depths_of(product),
+                      [&] { tile.fetch_factors(Shape::TURING ? plan.narrowing_units : nullptr); });
+        if (gridDim.y > 1 && !tile.join_shares(sums, plan.partial_sums)) return;
+        if constexpr (Shape::TURING) {
+            if (product.dtype == QV_BF16) return tile.template write<bf16>(sums);
+        }
+        tile.write(sums);
     }
 }
 
@@ -28,7 +31,7 @@ cudaError_t launch_shape(const qv_gpu *gpu, const qv_scaled_product &product,
     static_assert(BYTES <= (Shape::TURING ? 64 : 99) * 1024, "the least that such a GPU has");
     if (plan.tile_m == Shape::M && plan.tile_n == Shape::N) {
         return launch(gpu, {dim3(plan.tiles, plan.shares), Shape::THREADS, BYTES},
-                      int8_product<T, Shape>, product, plan.partial_sums);
+                      int8_product<T, Shape>, product, plan);
     }
     if constexpr (sizeof...(Others) > 0) return launch_shape<T, Others...>(gpu, product, plan);
     return cudaErrorInvalidConfiguration;

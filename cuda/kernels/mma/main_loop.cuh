@@ -38,17 +38,29 @@ struct MmaShape {
 template <class Shape>
 class MmaLoop {
     static constexpr int ROW = Shape::ROW, STAGES = Shape::STAGES, STEPS = ROW / STEP_BYTES;
+    static_assert(!Shape::TURING || STAGES == 2);
     static constexpr int PASSES = StageFetcher<Shape>::PASSES,
                          PRODUCTS = Shape::DOWN * Shape::ACROSS;
 
   public:
     DEVICE MmaLoop(uint8_t *ring, TileBounds tile, const Term &first, const Term &second)
+        : MmaLoop(ring, tile, first, second, [] {}) {}
+
+    // Calls meanwhile() while the first stage is on its way. A barrier follows that.
+    template <class Work>
+    DEVICE MmaLoop(uint8_t *ring, TileBounds tile, const Term &first, const Term &second,
+                   Work meanwhile)
         : fetcher(ring, tile), second(second), ring(shared_address(ring)) {
         fetcher.begin(first);
 #pragma unroll
         for (int s = 0; s < STAGES; s++) {
             move_on_at_end();
-            if (s == STAGES - 1) enter_stage(0);
+            if (s == STAGES - 1) {
+                meanwhile();
+#pragma unroll
+                for (int pass = 0; Shape::TURING && pass < PASSES; pass++) fetcher.store(0, pass);
+                enter_stage(0);
+            }
 #pragma unroll
             for (int pass = 0; pass < PASSES; pass++) fetcher.start(s, pass);
         }
@@ -65,6 +77,19 @@ class MmaLoop {
             left -= stages;
 #pragma unroll 1
             for (int i = 0; i < stages; i++) multiply_stage<T>(sums);
+        }
+    }
+
+    // The same for the second term, which is often less than a stage deep. Empty steps are left out.
+    template <class T>
+    DEVICE void multiply_last(typename Shape::template Sums<SumOf<T>> &sums, Term term) {
+        const int rest = max(term.end - term.begin, 0) % ROW;
+        term.end -= rest;
+        multiply<T>(sums, term);
+#pragma unroll 1
+        for (int step = 0; step * STEP_BYTES < rest; step++) {
+            load_step(step, fragments[0]);
+            multiply_step<T>(sums, fragments[0], [](int) {});
         }
     }
 
@@ -94,45 +119,64 @@ class MmaLoop {
 
     DEVICE void enter_stage(int next_slot) {
         slot = next_slot;
-        fetcher.template finish<STAGES - 2>(slot);
+        if constexpr (!Shape::TURING) wait_for_copy_groups<STAGES - 2>();
         __syncthreads();
-        load_step(0);
+        load_step(0, fragments[0]);
     }
 
-    // By its last step every warp has read the stage, so its slot is refilled during that.
+    // Calls after(i) once product i is issued.
+    template <class T, class Work>
+    static DEVICE void multiply_step(typename Shape::template Sums<SumOf<T>> &sums,
+                                     const Fragments &now, Work after) {
+        MmaLeft<T, Shape::TURING> a;
+        MmaRight<T, Shape::TURING> b[Shape::ACROSS];
+#pragma unroll
+        for (int i = 0; i < PRODUCTS; i++) {
+            const int down = i / Shape::ACROSS, across = i % Shape::ACROSS;
+            if (across == 0) a = MmaLeft<T, Shape::TURING>(now.a[down]);
+            if (down == 0)
+                b[across] = MmaRight<T, Shape::TURING>(now.b[across / 2] + across % 2 * 2);
+            mma(sums[down][across], a, b[across]);
+            after(i);
+        }
+    }
+
+    // By its last step every warp has read the stage, so its slot is refilled during that. Turing
+    // spends its first step on storing the next stage, and then on fetching the one after.
     template <class T>
     DEVICE void multiply_stage(typename Shape::template Sums<SumOf<T>> &sums) {
-        const int spent = slot;
+        const int spent = slot, next = spent + 1 == STAGES ? 0 : spent + 1;
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
             const bool last = step + 1 == STEPS;
             if (last) {
-                enter_stage(spent + 1 == STAGES ? 0 : spent + 1);
+                enter_stage(next);
             } else {
-                load_step(step + 1);
+                load_step(step + 1, fragments[(step + 1) % 2]);
             }
-            const Fragments &now = fragments[step % 2];
+            multiply_step<T>(sums, fragments[step % 2], [&](int product) {
+                constexpr int STORES = Shape::TURING ? PASSES : 0, MOVES = STORES + PASSES;
 #pragma unroll
-            for (int i = 0; i < PRODUCTS; i++) {
-                const int down = i / Shape::ACROSS, across = i % Shape::ACROSS;
-                mma<T, Shape::TURING>(sums[down][across], now.a[down],
-                                      now.b[across / 2] + across % 2 * 2);
-#pragma unroll
-                for (int pass = 0; pass < PASSES; pass++) {
-                    if (last && pass * PRODUCTS / PASSES == i) fetcher.start(spent, pass);
+                for (int move = 0; move < MOVES; move++) {
+                    if (!(Shape::TURING ? step == 0 : last) || move * PRODUCTS / MOVES != product)
+                        continue;
+                    if (move < STORES) {
+                        fetcher.store(next, move);
+                    } else {
+                        fetcher.start(spent, move - STORES);
+                    }
                 }
-            }
+            });
         }
     }
 
-    DEVICE void load_step(int step) {
+    DEVICE void load_step(int step, Fragments &next) const {
         const int lane = threadIdx.x % WARP;
         const int a_row = Shape::warp_top() + lane % 16;
         const int b_row = Shape::M + Shape::warp_left() + lane % 8 + lane / 16 * 8;
         const uint32_t stage = ring + slot * Shape::STAGE_BYTES;
         const uint32_t a = stage + (swizzled<ROW>(a_row, lane / 16) ^ step * STEP_BYTES);
         const uint32_t b = stage + (swizzled<ROW>(b_row, lane / 8 % 2) ^ step * STEP_BYTES);
-        Fragments &next = fragments[step % 2];
 #pragma unroll
         for (int i = 0; i < Shape::DOWN; i++) load_matrices(next.a[i], a + i * 16 * ROW);
 #pragma unroll

@@ -44,31 +44,14 @@ DEVICE Pack<uint32_t, N> narrow_pairs(Pack<uint32_t, N> pairs, float factor) {
     return pairs;
 }
 
-// A lane's two words of a row of an MMA's operand, narrowed with the three other lanes' words.
-// Its shuffles aren't volatile, so the compiler narrows an operand once for all its products.
-struct NarrowedRow {
-    uint32_t first, second;
-    float unit;
-
-    DEVICE NarrowedRow(uint32_t first_pair, uint32_t second_pair) {
-        uint32_t largest = raise_exponent(raise_exponent(0, first_pair), second_pair);
-#pragma unroll
-        for (int distance = 1; distance < 4; distance *= 2) {
-            uint32_t theirs;
-            asm("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;"
-                : "=r"(theirs)
-                : "r"(largest), "r"(distance));
-            largest = max(largest, theirs);
-        }
-        unit = narrowing_unit(largest);
-        const float factor = inverse_of_unit(unit);
-        first = narrow_pair(first_pair, factor, factor);
-        second = narrow_pair(second_pair, factor, factor);
-    }
-
-    DEVICE float unit_of_row(int row) const {
-        float theirs;
-        asm("shfl.sync.idx.b32 %0, %1, %2, 31, -1;" : "=f"(theirs) : "f"(unit), "r"(4 * row));
-        return theirs;
-    }
-};
+// Narrows a lane's two words of a row of an MMA's operand, as do the row's three other lanes, and
+// gives their unit.
+DEVICE float narrow_step(uint32_t &first, uint32_t &second) {
+    uint32_t largest = raise_exponent(raise_exponent(0, first), second);
+    largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
+    largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
+    const float unit = narrowing_unit(largest), factor = inverse_of_unit(unit);
+    first = narrow_pair(first, factor, factor);
+    second = narrow_pair(second, factor, factor);
+    return unit;
+}

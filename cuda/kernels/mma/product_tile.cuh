@@ -35,34 +35,35 @@ struct ProductTile {
 
     // `narrowing_units` has one for each row, if the gathered columns were narrowed to f16.
     DEVICE void fetch_factors(const float *narrowing_units = nullptr) const {
-        for (int i = threadIdx.x; i < Shape::N; i += Shape::THREADS) {
-            const int column = tile.left + min(i, tile.columns - 1);
-            shared.columns[i] = {code_step(product.b.scales[column]),
-                                 bias_of(product.output, column)};
-        }
-        for (int i = threadIdx.x; i < Shape::M; i += Shape::THREADS) {
-            const int row = tile.top + min(i, tile.rows - 1);
-            RowUnit unit(product.outliers, product.a.scales[row]);
-            if (narrowing_units) {
-                unit.size *= narrowing_units[row];
-                unit.code_worth *= inverse_of_unit(narrowing_units[row]);
-            }
-            shared.rows[i] = unit;
-        }
+        static_assert(Shape::M <= Shape::THREADS && Shape::N <= Shape::THREADS);
+        const int column = tile.left + min(int(threadIdx.x), tile.columns - 1);
+        const int row = tile.top + min(int(threadIdx.x), tile.rows - 1);
+        const float column_scale = product.b.scales[column], row_scale = product.a.scales[row];
+        const float narrowing = narrowing_units ? narrowing_units[row] : 1.0f;
+        const float bias = bias_of(product.output, column);
+        if (threadIdx.x < Shape::N) shared.columns[threadIdx.x] = {code_step(column_scale), bias};
+        RowUnit unit(product.outliers, row_scale);
+        unit.size *= narrowing;
+        unit.code_worth *= inverse_of_unit(narrowing);
+        if (threadIdx.x < Shape::M) shared.rows[threadIdx.x] = unit;
     }
 
     DEVICE const RowUnit &unit(int down, int half) const {
         return shared.rows[Shape::warp_top() + 16 * down + 8 * half + threadIdx.x % WARP / 4];
     }
 
-    DEVICE void multiply(Sums &sums, ProductDepths depths) const {
+    DEVICE void multiply(Sums &sums, ProductDepths depths) const { multiply(sums, depths, [] {}); }
+
+    // `meanwhile` is MmaLoop's, and can fetch the factors.
+    template <class Work>
+    DEVICE void multiply(Sums &sums, ProductDepths depths, Work meanwhile) const {
         const qv_outliers &outliers = product.outliers;
         const Term codes = share({product.a.codes, int(product.a.pitch)},
                                  {product.b.codes, int(product.b.pitch)}, depths.codes);
         const Term floats = share({outliers.gathered_x, PANEL_BYTES, product.m * PANEL_BYTES},
                                   {outliers.gathered_weight, PANEL_BYTES, product.n * PANEL_BYTES},
                                   depths.floats * int(sizeof(T)));
-        MmaLoop<Shape> loop(shared.ring, tile, codes, floats);
+        MmaLoop<Shape> loop(shared.ring, tile, codes, floats, meanwhile);
         typename Shape::template Sums<int32_t> exact = {};
         loop.template multiply<int8_t>(exact, codes);
 #pragma unroll
@@ -73,7 +74,7 @@ struct ProductTile {
                                             ? __int_as_float(sum)
                                             : float(sum) * unit(down, i % 4 / 2).code_worth;
         }
-        loop.template multiply<T>(sums, floats);
+        loop.template multiply_last<T>(sums, floats);
         loop.end();
     }
 
@@ -128,6 +129,8 @@ struct ProductTile {
         const qv_layer_output &output = product.output;
         const int lane = threadIdx.x % WARP, left = Shape::warp_left();
         const bool whole = packs_are_whole(product.n, output.y, output.z);
+        const bool only_copies = whole && output.activation == QV_ACTIVATION_NONE && !output.z &&
+                                 !product.accumulates;
         Output *slab = reinterpret_cast<Output *>(shared.ring) + threadIdx.x / WARP * ROWS * PITCH;
 #pragma unroll
         for (int first = 0; first < Shape::DOWN; first += SLAB_DOWN) {
@@ -146,6 +149,17 @@ struct ProductTile {
             }
             __syncwarp();
             const int top = Shape::warp_top() + 16 * first, column = left + lane % PACKS * PACK;
+            if (only_copies) {
+                Output *y = static_cast<Output *>(output.y) + tile.left + column;
+#pragma unroll
+                for (int i = 0; i < ROWS; i += WARP / PACKS) {
+                    const int row = i + lane / PACKS;
+                    const auto z = load_pack<Output, PACK>(slab + row * PITCH + lane % PACKS * PACK);
+                    if (top + row < tile.rows && column < tile.columns)
+                        store_pack(y + (tile.top + top + row) * product.n, z);
+                }
+                continue;
+            }
 #pragma unroll 1
             for (int row = lane / PACKS; row < min(ROWS, tile.rows - top); row += WARP / PACKS) {
                 store_outputs(output, (tile.top + top + row) * product.n + tile.left + column,

@@ -52,7 +52,7 @@ class StageFetcher {
     DEVICE int stages_left() const { return (end - depth + ROW - 1) / ROW; }
 
     // Starts one of the next stage's passes, for `slot`. Turing has no asynchronous copy, so there
-    // the stage waits in registers until `finish`.
+    // the stage waits in registers until `store`.
     DEVICE void start(int slot, int pass) {
         const bool of_a = pass < A_PASSES;
         const int down = (of_a ? pass : pass - A_PASSES) * ROWS_A_PASS;
@@ -60,7 +60,7 @@ class StageFetcher {
         const bool wanted =
             chunk() * CHUNK_BYTES < end - depth && row() < (of_a ? tile.rows : tile.columns) - down;
         if constexpr (Shape::TURING) {
-            held[pass] = wanted ? __ldcg(reinterpret_cast<const uint4 *>(from)) : uint4{};
+            held[pass] = load_chunk(from, wanted);
         } else {
             start_copy(shared_address(place(slot, pass)), from, wanted);
         }
@@ -71,18 +71,9 @@ class StageFetcher {
         b.advance(depth);
     }
 
-    // Completes the stage in `slot`, after which LATER more have been started. The block's other
-    // threads see it after a barrier.
-    template <int LATER>
-    DEVICE void finish(int slot) {
-        if constexpr (Shape::TURING) {
-            static_assert(LATER == 0);
-#pragma unroll
-            for (int pass = 0; pass < PASSES; pass++)
-                *reinterpret_cast<uint4 *>(place(slot, pass)) = held[pass];
-        } else {
-            wait_for_copy_groups<LATER>();
-        }
+    // Turing's: frees one pass's registers. The block's other threads see it after a barrier.
+    DEVICE void store(int slot, int pass) const {
+        *reinterpret_cast<uint4 *>(place(slot, pass)) = held[pass];
     }
 
   private:

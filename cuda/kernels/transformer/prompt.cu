@@ -1,5 +1,6 @@
 // Attention for sequences of several queries, on mma.sync or without tensor cores.
 #include "kernels/mma/instructions.cuh"
+#include "kernels/transformer/narrowed_heads.cuh"
 #include "kernels/transformer/row_block.cuh"
 
 namespace {
@@ -65,6 +66,7 @@ template <class T, int WIDTH, bool TURING>
 struct Tile {
     static constexpr int CHUNKS = WIDTH / 8, ROWS_A_PASS = MMA_THREADS / CHUNKS;
     uint4 chunks[KEYS][CHUNKS + 1];
+    float units[NARROWS<T, TURING> ? KEYS : 1];
 
     DEVICE void start_loading(const RowBlock<QV_MMA_BLOCK_ROWS> &block, const qv_heads &cache,
                               int first) {
@@ -85,6 +87,13 @@ struct Tile {
             }
         }
         if constexpr (!TURING) end_copy_group();
+        if constexpr (NARROWS<T, TURING>) {
+#pragma unroll
+            for (int down = 0; down < KEYS; down += ROWS_A_PASS) {
+                const float unit = narrow_head<CHUNKS>(chunks[down + row][chunk]);
+                if (chunk == 0) units[down + row] = unit;
+            }
+        }
     }
 
     static DEVICE void finish_loading() {
@@ -100,6 +109,8 @@ __global__ void __launch_bounds__(MMA_THREADS)
     if constexpr (TURING || !COMPILING_FOR_TURING) {
         using Rows = WarpRows<T, WIDTH, KEYS, QV_MMA_BLOCK_ROWS>;
         using Sums = float[4];
+        constexpr bool NARROWED = NARROWS<T, TURING>;
+        using Operand = std::conditional_t<NARROWED, f16, T>;
         __shared__ Tile<T, WIDTH, TURING> keys, values;
         let_next_kernel_start();
         wait_for_previous_kernel();
@@ -109,6 +120,8 @@ __global__ void __launch_bounds__(MMA_THREADS)
         int first = block.template first_key<KEYS>(), left = block.template tiles<KEYS>();
         if (left > 0) keys.start_loading(block, job.args.k, first);
         Rows rows(block, threadIdx.x / WARP);
+        NarrowedRows<Rows> narrowed(rows);
+        if constexpr (NARROWED) narrowed.narrow_queries();
         for (; left > 0; left--, first += KEYS) {
             keys.finish_loading();
             values.start_loading(block, job.args.v, first);
@@ -119,13 +132,18 @@ __global__ void __launch_bounds__(MMA_THREADS)
                 uint32_t b[4];
                 load_matrices(b, shared_address(&keys.chunks[16 * down + lane % 8 + lane / 16 * 8]
                                                             [2 * step + lane / 8 % 2]));
-                mma<T, TURING>(reinterpret_cast<Sums &>(scores[8 * down]), rows.q[step], b);
-                mma<T, TURING>(reinterpret_cast<Sums &>(scores[8 * down + 4]), rows.q[step], b + 2);
+                mma<Operand, TURING>(reinterpret_cast<Sums &>(scores[8 * down]), rows.q[step], b);
+                mma<Operand, TURING>(reinterpret_cast<Sums &>(scores[8 * down + 4]), rows.q[step], b + 2);
             }
+            if constexpr (NARROWED) narrowed.restore_scores(scores, keys.units);
             values.finish_loading();
             if (left > 1) keys.start_loading(block, job.args.k, first + KEYS);
             rows.weigh(scores, first);
-            rows.take_weights(scores);
+            if constexpr (NARROWED) {
+                narrowed.take_weights(scores, values.units);
+            } else {
+                rows.take_weights(scores);
+            }
 #pragma unroll
             for (int i = 0; i < Rows::KEY_STEPS * Rows::HEAD_STEPS; i++) {
                 const int step = i / Rows::HEAD_STEPS, across = i % Rows::HEAD_STEPS;
@@ -133,12 +151,13 @@ __global__ void __launch_bounds__(MMA_THREADS)
                 load_transposed_matrices(
                     b,
                     shared_address(&values.chunks[16 * step + lane % 16][2 * across + lane / 16]));
-                mma<T, TURING>(reinterpret_cast<Sums &>(rows.weighted[8 * across]),
+                mma<Operand, TURING>(reinterpret_cast<Sums &>(rows.weighted[8 * across]),
                                rows.weights[step], b);
-                mma<T, TURING>(reinterpret_cast<Sums &>(rows.weighted[8 * across + 4]),
+                mma<Operand, TURING>(reinterpret_cast<Sums &>(rows.weighted[8 * across + 4]),
                                rows.weights[step], b + 2);
             }
         }
+        if constexpr (NARROWED) narrowed.restore_sums();
         rows.write(job.y_is_aligned);
     }
 }
@@ -165,7 +184,8 @@ QV_LAUNCHER qv_launch_plain_prompt(const qv_gpu *gpu, const qv_prompt_job *job) 
 }
 
 QV_LAUNCHER qv_launch_turing_prompt(const qv_gpu *gpu, const qv_prompt_job *job) {
-    return launch_mma<f16, true>(gpu, *job);
+    return with_16_bit_type(
+        job->args.dtype, [&](auto type) { return launch_mma<decltype(type), true>(gpu, *job); });
 }
 
 QV_LAUNCHER qv_launch_ampere_prompt(const qv_gpu *gpu, const qv_prompt_job *job) {

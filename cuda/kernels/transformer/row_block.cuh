@@ -109,10 +109,11 @@ struct WarpRows {
     }
 
     // After `weigh`, readies both operands of weighted += weights values.
+    template <class Weight = T>
     DEVICE void take_weights(const float (&scores)[KEYS / 2]) {
 #pragma unroll
         for (int i = 0; i < KEYS / 4; i++)
-            weights[i / 4][i % 4] = pack_pair<T>(scores[2 * i], scores[2 * i + 1]);
+            weights[i / 4][i % 4] = pack_pair<Weight>(scores[2 * i], scores[2 * i + 1]);
 #pragma unroll
         for (int i = 0; i < WIDTH / 2; i++) weighted[i] *= fades[i / 2 % 2];
     }

@@ -4,8 +4,8 @@
 #include "kernels/transformer/fragments.cuh"
 #include "kernels/transformer/partial.cuh"
 
-template <class Combine>
-DEVICE float reduce_quad(float value, Combine combine) {
+template <class T, class Combine>
+DEVICE T reduce_quad(T value, Combine combine) {
     value = combine(value, __shfl_xor_sync(ALL_LANES, value, 1));
     return combine(value, __shfl_xor_sync(ALL_LANES, value, 2));
 }
