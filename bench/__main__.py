@@ -19,7 +19,8 @@ from bench.case import Case, Row, Settings, UnavailableError
 SUITES = (
     *("cpu-int8", "cpu-optim", "cpu-mlp", "cpu-growth", "cpu-decode", "cpu-model", "cpu-experts"),
     *("gpu-int8", "gpu-rotated", "gpu-model", "gpu-llama", "gpu-lora", "gpu-optim", "gpu-mlp"),
-    *("cpu-fine-tune", "gpu-experts", "gpu-fused", "gpu-backward", "web", "quality"),
+    *("cpu-fine-tune", "gpu-experts", "gpu-fused", "gpu-backward", "gpu-generations"),
+    *("web", "quality"),
 )
 
 

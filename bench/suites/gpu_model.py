@@ -53,7 +53,7 @@ def random_llama(settings: Settings, size: Size) -> Any:
 
 
 @functools.lru_cache(maxsize=1)
-def _models(settings: Settings, size: Size) -> tuple[Any, quaver.Model, float]:
+def both_models(settings: Settings, size: Size) -> tuple[Any, quaver.Model, float]:
     """Both models, and the error of our logits."""
     theirs = random_llama(settings, size)
     with tempfile.TemporaryDirectory() as folder:
@@ -74,7 +74,7 @@ def _compare(settings: Settings, ours: Contender, theirs: Contender) -> list[Row
 
 
 def _decode(settings: Settings, size: Size, sequences: int) -> list[Row]:
-    theirs, ours, error = _models(settings, size)
+    theirs, ours, error = both_models(settings, size)
     ids = _random_ids(theirs, sequences, PROMPT + NEW_TOKENS // 2)
     cache = theirs(ids[:, :-1], use_cache=True, logits_to_keep=1).past_key_values
 
@@ -89,7 +89,7 @@ def _decode(settings: Settings, size: Size, sequences: int) -> list[Row]:
 
 
 def _prompt(settings: Settings, size: Size) -> list[Row]:
-    theirs, ours, error = _models(settings, size)
+    theirs, ours, error = both_models(settings, size)
     ids = _random_ids(theirs, 1, settings.size(LONG_PROMPT))
     rest = ids[0, 1:].tolist()
     first = itertools.cycle(range(ours.vocabulary))  # or the prompt would come from the cache
