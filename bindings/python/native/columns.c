@@ -26,6 +26,7 @@ static struct {
 
 struct cache_slot {
     qv_tensor *handle;
+    const char *implementation, *storage; /* torch's objects at the time; only for prefetching */
     void *data;
     int32_t torch_dtype;
     int16_t rank;
@@ -96,6 +97,21 @@ void close_cache(column_cache *cache) {
     cache->is_open = false;
 }
 
+/* After a backward pass, none of what a later slot's check reads is in a cache. A stale address, or
+ * a wrong guess at torch's layout, costs only speed. */
+static void prefetch_slots(const column_cache *cache) {
+    enum { LEAD = 6, LINE = 64, IMPLEMENTATION_LINES = 4 };
+    if (cache->used + LEAD + LEAD >= cache->capacity) return;
+    const cache_slot *slot = &cache->slots[cache->used + LEAD];
+    __builtin_prefetch(slot + LEAD);
+    __builtin_prefetch(&slot[LEAD].dimensions[1]);
+    if (!slot->storage) return;
+    for (ptrdiff_t line = 0; line < IMPLEMENTATION_LINES; line++)
+        __builtin_prefetch(slot->implementation + line * LINE);
+    __builtin_prefetch(slot->storage);
+    __builtin_prefetch(slot->storage + LINE);
+}
+
 cache_slot *next_slot(column_cache *cache) {
     if (cache->used == cache->capacity) {
         size_t capacity = 2 * cache->capacity + 16;
@@ -105,6 +121,7 @@ cache_slot *next_slot(column_cache *cache) {
         cache->slots = slots;
         cache->capacity = capacity;
     }
+    prefetch_slots(cache);
     return &cache->slots[cache->used++];
 }
 
@@ -134,6 +151,8 @@ bool fill_slot(cache_slot *slot, PyObject *tensor, const qv_tensor_info *info, q
     }
     qv_tensor_destroy(slot->handle);
     slot->handle = handle;
+    slot->implementation = *(const char **)payload_of(tensor);
+    slot->storage = ((const char *const *)slot->implementation)[2]; /* past a vtable and counts */
     slot->data = info->data;
     slot->torch_dtype = dtype;
     slot->rank = (int16_t)info->rank;
