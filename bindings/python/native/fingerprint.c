@@ -1,21 +1,25 @@
 /* A hash of a torch module's whole state, to tell quickly that nothing in it has changed.
  *
  * It covers the classes and attributes of the module and its children. Numbers, strings and
- * containers count by value, and a plain tensor by its address, dtype, shape and strides. A tensor
- * subclass and the objects that it holds count by their attributes, and any others by identity.
+ * containers count by value, a plain tensor by its address, dtype, shape and strides, and a tensor
+ * subclass by some of its attributes. Any other object counts by identity.
  */
 #include "columns.h"
 #include "functions.h"
 #include "torch_host.h"
 
-/* Both end cycles. What lies deeper counts by identity. */
-enum { MOST_MODULE_LEVELS = 16, MOST_VALUE_LEVELS = 8 };
+/* The levels end cycles. What lies deeper counts by identity. */
+enum { MOST_MODULE_LEVELS = 16, MOST_VALUE_LEVELS = 8, KNOWN_NAMES = 32 };
 
 typedef struct walk {
     uint64_t hash;
     PyTypeObject *module_type;
     PyObject *children_key;
-    PyObject *ignored; /* a set of the modules' attributes. Reading each would miss the cache. */
+    PyObject *ignored;  /* a frozenset of the modules' attributes */
+    PyObject *followed; /* a tuple: the attributes of a tensor subclass, and of those in turn */
+    /* The last module's attributes. The next one mostly has the same, in the same order. */
+    PyObject *names[KNOWN_NAMES];
+    bool is_ignored[KNOWN_NAMES];
 } walk;
 
 static void add_word(walk *state, uint64_t word) {
@@ -39,49 +43,52 @@ static void add_memory(walk *state, PyObject *tensor) {
 }
 
 /* NOLINTBEGIN(misc-no-recursion): `levels` bounds it */
-static void add_value(walk *state, PyObject *value, int levels, bool in_tensor);
+static void add_value(walk *state, PyObject *value, int levels, bool is_followed);
 
-static void add_entries(walk *state, PyObject *dict, int levels, bool in_tensor) {
+static void add_entries(walk *state, PyObject *dict, int levels) {
     PyObject *key, *value;
     for (Py_ssize_t position = 0; PyDict_Next(dict, &position, &key, &value);) {
         add_value(state, key, 0, false);
-        add_value(state, value, levels, in_tensor);
+        add_value(state, value, levels, false);
     }
 }
 
-static void add_attributes(walk *state, PyObject *object, int levels) {
+static void add_items(walk *state, PyObject *items, bool is_list, int levels) {
+    for (Py_ssize_t i = 0, count = Py_SIZE(items); i < count; i++)
+        add_value(state, (is_list ? PyList_GetItem : PyTuple_GetItem)(items, i), levels, false);
+}
+
+static void add_followed(walk *state, PyObject *object, int levels) {
     PyObject *attributes = PyObject_GenericGetDict(object, NULL);
-    if (attributes) {
-        add_entries(state, attributes, levels, true);
-        Py_DECREF(attributes);
-    } else {
+    if (!attributes) {
         PyErr_Clear();
         add_address(state, object);
+        return;
     }
+    for (Py_ssize_t i = 0; i < Py_SIZE(state->followed); i++) {
+        PyObject *value = PyDict_GetItemWithError(attributes, PyTuple_GetItem(state->followed, i));
+        if (value) add_value(state, value, levels, true);
+    }
+    Py_DECREF(attributes);
 }
 
-static void add_items(walk *state, PyObject *items, int levels, bool in_tensor) {
-    const bool is_list = PyList_Check(items);
-    for (Py_ssize_t i = 0, count = Py_SIZE(items); i < count; i++)
-        add_value(state, (is_list ? PyList_GetItem : PyTuple_GetItem)(items, i), levels, in_tensor);
-}
-
-static void add_object(walk *state, PyObject *value, int levels, bool in_tensor) {
+static void add_object(walk *state, PyObject *value, int levels, bool is_followed) {
     const unsigned long flags = PyType_GetFlags(Py_TYPE(value));
-    if (flags & Py_TPFLAGS_DICT_SUBCLASS) {
-        add_entries(state, value, levels, in_tensor);
-    } else if (flags & (Py_TPFLAGS_LIST_SUBCLASS | Py_TPFLAGS_TUPLE_SUBCLASS)) {
-        add_items(state, value, levels, in_tensor);
-    } else if (is_torch_tensor(value) ||
-               (in_tensor && flags & Py_TPFLAGS_HEAPTYPE && !(flags & Py_TPFLAGS_TYPE_SUBCLASS) &&
-                !PyObject_TypeCheck(value, state->module_type))) {
-        add_attributes(state, value, levels);
-    } else {
+    if (flags & Py_TPFLAGS_DICT_SUBCLASS)
+        add_entries(state, value, levels);
+    else if (flags & (Py_TPFLAGS_LIST_SUBCLASS | Py_TPFLAGS_TUPLE_SUBCLASS))
+        add_items(state, value, flags & Py_TPFLAGS_LIST_SUBCLASS, levels);
+    else if (is_followed || is_torch_tensor(value))
+        add_followed(state, value, levels);
+    else
         add_address(state, value);
-    }
 }
 
-static void add_value(walk *state, PyObject *value, int levels, bool in_tensor) {
+static void add_value(walk *state, PyObject *value, int levels, bool is_followed) {
+    if (value == Py_None || value == Py_True || value == Py_False) {
+        add_address(state, value);
+        return;
+    }
     add_address(state, Py_TYPE(value));
     if (PyUnicode_CheckExact(value)) {
         add_word(state, (uint64_t)PyObject_Hash(value));
@@ -94,40 +101,52 @@ static void add_value(walk *state, PyObject *value, int levels, bool in_tensor) 
         add_word(state, bits);
     } else if (is_plain_torch_tensor(value)) {
         add_memory(state, value);
-    } else if (levels == 0 || value == Py_None || PyBool_Check(value)) {
+    } else if (levels == 0) {
         add_address(state, value);
     } else {
-        add_object(state, value, levels - 1, in_tensor);
+        add_object(state, value, levels - 1, is_followed);
     }
+}
+
+static bool is_ignored(walk *state, PyObject *name, size_t place) {
+    place %= KNOWN_NAMES;
+    if (state->names[place] != name) {
+        state->names[place] = name;
+        state->is_ignored[place] = PySet_Contains(state->ignored, name) > 0;
+    }
+    return state->is_ignored[place];
 }
 
 static void add_module(walk *state, PyObject *module, int levels) {
     add_address(state, Py_TYPE(module));
     if (levels == 0 || !PyObject_TypeCheck(module, state->module_type)) return;
-    PyObject *attributes = PyObject_GenericGetDict(module, NULL);
+    PyObject *attributes = PyObject_GenericGetDict(module, NULL), *name, *value;
     if (!attributes) return;
-    PyObject *name, *value, *child;
-    for (Py_ssize_t position = 0; PyDict_Next(attributes, &position, &name, &value);) {
-        if (PySet_Contains(state->ignored, name) != 0) continue;
+    size_t place = 0;
+    for (Py_ssize_t position = 0; PyDict_Next(attributes, &position, &name, &value); place++) {
+        if (name == state->children_key || is_ignored(state, name, place)) continue;
         add_value(state, name, 0, false);
         add_value(state, value, MOST_VALUE_LEVELS, false);
     }
-    PyObject *children = PyDict_GetItem(attributes, state->children_key);
-    for (Py_ssize_t position = 0; children && PyDict_Next(children, &position, NULL, &child);)
-        add_module(state, child, levels - 1);
+    PyObject *children = PyDict_GetItemWithError(attributes, state->children_key);
+    for (Py_ssize_t position = 0; children && PyDict_Next(children, &position, &name, &value);) {
+        add_value(state, name, 0, false);
+        add_module(state, value, levels - 1);
+    }
+    add_word(state, (uint64_t)levels);
     Py_DECREF(attributes);
 }
 /* NOLINTEND(misc-no-recursion) */
 
-/* Takes the module, nn.Module and a frozenset of attributes to ignore. Gives None if this torch's
- * tensors can't be read. */
+/* Takes the module, nn.Module, `ignored` and `followed`. None if torch's tensors can't be read. */
 static PyObject *fingerprint(PyObject *Py_UNUSED(extension), PyObject *args) {
     static PyObject *children_key;
     if (!children_key) children_key = PyUnicode_InternFromString("_modules");
     walk state = {.children_key = children_key};
     PyObject *module;
-    if (!children_key || !PyArg_ParseTuple(args, "OO!O!", &module, &PyType_Type, &state.module_type,
-                                           &PyFrozenSet_Type, &state.ignored))
+    if (!children_key ||
+        !PyArg_ParseTuple(args, "OO!O!O!", &module, &PyType_Type, &state.module_type,
+                          &PyFrozenSet_Type, &state.ignored, &PyTuple_Type, &state.followed))
         return NULL;
     if (!has_torch_getters()) Py_RETURN_NONE;
     /* The walk borrows its references, so no finalizer may run and change a container. */

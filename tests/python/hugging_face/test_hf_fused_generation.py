@@ -47,6 +47,19 @@ def test_every_cache_gives_the_ordinary_logits(family, device):
         assert_fused(fused)
 
 
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_an_f32_model_generates_in_autocasts_dtype(cache, device):
+    fused, ordinary = pair(base(), device)
+    with torch.autocast(device, torch.float16):
+        tokens, logits = generated(fused, cache_implementation=cache)
+    assert_fused(fused)
+    mask = torch.nn.functional.pad(LEFT, (0, 7), value=True).to(device)
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    wanted = ordinary(tokens[:, :-1], mask, positions).logits[:, 5:].transpose(0, 1)
+    assert_close([logits], [wanted], 0.01)
+    assert torch.equal(logits, logits.half().float())
+
+
 def test_guessed_tokens_are_cropped_from_the_cache(device):
     fused, ordinary = pair(base(), device)
     options = dict(prompts=TOKENS[:1, :5].repeat(1, 3), mask=torch.ones(1, 15))

@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -241,3 +242,13 @@ def test_a_replay_gives_the_bits_of_single_calls_and_never_waits(format, cuda, m
         assert torch.equal(logits(), found)
     monkeypatch.setattr(recorded_step, "_stream_of", lambda x: None)
     assert torch.equal(logits("default"), found)
+
+
+def test_threads_generate_side_by_side(cuda):
+    def generate(row):
+        return model.generate(TOKENS[row % 3, None].to(cuda), max_new_tokens=6).tolist()
+
+    model = fuse_(deep(format="int8_rotated").to(cuda))
+    wanted = [generate(row) for row in range(3)]
+    with ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(generate, range(12))) == 4 * wanted

@@ -195,16 +195,19 @@ def test_checkpointing_repeats_dropout_to_the_bit(reentrant, device):
     assert_fused(model)
 
 
-@pytest.mark.parametrize(("dtype", "casts"), [(torch.float32, True), (torch.bfloat16, False)])
+@pytest.mark.parametrize(
+    ("dtype", "casts"),
+    [(torch.float32, torch.bfloat16), (torch.float32, torch.float16), (torch.bfloat16, None)],
+)
 def test_16_bits_lose_no_more_than_on_the_ordinary_path(dtype, casts, device):
     _, exact = step(adapted(base()))
     tokens = TOKENS.to(device)
-    with torch.autocast(device, torch.bfloat16, enabled=casts):
+    with torch.autocast(device, casts, enabled=bool(casts)):
         models = pair(adapted(base().to(dtype)), device)
         results = [step(each) for each in models]
         outputs = [each(tokens, labels=tokens, output_hidden_states=True) for each in models]
     assert outputs[0].logits.dtype == outputs[1].logits.dtype
-    assert outputs[0].hidden_states[1].dtype == torch.bfloat16
+    assert outputs[0].hidden_states[1].dtype == (casts or dtype)
     ours, theirs = (torch.dist(found, exact) for _, found in results)
     assert ours < 1.25 * theirs and results[0][0].dtype == torch.float32
     assert_fused(models[0])

@@ -106,22 +106,25 @@ def _is_plain(decoder: Any, keywords: dict[str, Any]) -> bool:
     )
 
 
-def _start_reading(
-    mask: Any, x: Tensor, length: int, past: int, window: int
-) -> Callable[[], Sequences]:
-    """For the decoder's own mask, which may mark only the padding. Raises NotFusedError if the
-    result could depend on a rule of the family."""
+def _start_checking(
+    mask: Any, expected: Sequences, x: Tensor, lengths: tuple[int, int], window: int
+) -> Callable[[], bool]:
+    """The result says whether the decoder's own mask, which may mark only the padding, has that
+    table. Raises NotFusedError if this could depend on a rule of the family."""
+    (length, past), padding = lengths, expected.table[:, 2, None]
     if type(mask) is Tensor and mask.ndim == 4:
         fetch = start_download(mask)
-        return lambda: read_mask(fetch(), x, past, window)
+        return lambda: np.array_equal(read_mask(fetch(), x, past, window).table, expected.table)
     if 0 < window <= past:
         raise NotFusedError("the cache holds keys outside the window")
     if mask is None:
-        return lambda: read_mask(None, x, past, window)
+        return lambda: not padding.any()
     if type(mask) is not Tensor or mask.shape != (x.shape[0], length + 1):
         raise NotFusedError("the mask isn't [batch, tokens]")
     fetch = start_download(mask)
-    return lambda: read_mask(fetch()[:, None, None, length - past :].bool(), x, past, window)
+    return lambda: np.array_equal(
+        fetch().bool().numpy()[:, length - past :], np.arange(past + 1) >= padding
+    )
 
 
 def _run_blocks(
@@ -139,14 +142,12 @@ def _run_blocks(
         return False
     if type(mask) is dict and shared.layer_types:
         mask = mask.get(shared.layer_types[0], mask)
-    read_sequences = _start_reading(mask, x, length, past, step.window)
     expected = after_padding(np.clip(step.padding - (length - past), 0, past), past + 1)
+    is_as_expected = _start_checking(mask, expected, x, (length, past), step.window)
     places = free[0][0].shape[0] // x.shape[0]
     step.replay(x, positions, Layout(expected, x, past, free[1] - past, places), shared)
     del _steps[cache.given][0]  # if this replay was in vain, the next one would be too
-    if not np.array_equal(read_sequences().table, expected.table):
-        return False
-    if not all(step.has_recorded(index, shared) for index in range(step.count)):
+    if not (is_as_expected() and all(step.has_recorded(n, shared) for n in range(step.count))):
         return False
     _steps[cache.given][0] = step
     return True

@@ -26,6 +26,7 @@ _IRRELEVANT = frozenset(  # nn.Module's attributes that can't change a pass with
     for name in vars(nn.Module())
     if any(word in name for word in ("backward", "state_dict", "_hooks_", "persistent"))
 )
+_PARTS = "_stored", "weight", "lacks", "exact"  # from a QuantizedWeight or Scales to plain tensors
 
 
 def _stream_of(x: Tensor) -> int | None:
@@ -34,7 +35,7 @@ def _stream_of(x: Tensor) -> int | None:
 
 
 def _fingerprint(module: nn.Module) -> int | None:
-    return _native.fingerprint(module, nn.Module, _IRRELEVANT)
+    return _native.fingerprint(module, nn.Module, _IRRELEVANT, _PARTS)
 
 
 def _setting(x: Tensor, shared: Pass) -> tuple[object, ...]:
