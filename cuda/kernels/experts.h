@@ -37,7 +37,9 @@ QV_LAUNCHER qv_launch_grouped_gradient(const qv_gpu *gpu, const qv_grouped_gradi
  * is neither scaled nor added. */
 #define QV_GROUPED_PIECE 16
 
-/* Forward only. Without `starts`, a row's bits don't depend on the number of rows. */
+/* Forward only, and in 4 bits for k a multiple of this. Without `starts`, a row's bits don't depend
+ * on the number of rows. */
+#define QV_STREAMED_FOURBIT_RUN 32
 QV_LAUNCHER qv_launch_grouped_few_rows(const qv_gpu *gpu, const qv_grouped_job *job);
 
 /* For x in floats. y is aligned and its rows are whole pieces. A float stack goes only forward. */

@@ -59,9 +59,11 @@ static qv_status multiply_floats(qv_call *call, const qv_grouped_product_args *a
         QV_TRY(qv_cuda_bind_fourbit(call, &args->stack.fourbit, &job.fourbit));
     const bool fits_tiles = qv_grouped_width(args) % (QV_GROUPED_PIECE << qv_is_gated(args)) == 0 &&
                             is_aligned(args->y, 16);
-    if (!fits_tensor_cores(args) || (args->backward && !fits_tiles))
+    const bool can_stream = !args->backward && (args->stack.kind != QV_STACK_FOURBIT ||
+                                                args->stack.k % QV_STREAMED_FOURBIT_RUN == 0);
+    if (!fits_tensor_cores(args) || !(fits_tiles || can_stream))
         return multiply_and_activate(call, job, qv_launch_grouped_plain);
-    const bool streams = !args->backward && (has_few_rows(&args->choices) || !fits_tiles);
+    const bool streams = can_stream && (has_few_rows(&args->choices) || !fits_tiles);
     const qv_grouped_kernel kernel =
         streams ? qv_launch_grouped_few_rows : qv_cuda_kernels(call)->grouped.floats;
     QV_LAUNCH(call, kernel, &job);

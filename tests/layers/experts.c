@@ -149,7 +149,7 @@ TEST(rows_may_be_wider_than_a_span) {
 TEST_ON(ON_GPUS, tiles_of_every_kind_follow_the_formulas) {
     const mixture_size sizes[] = {{SHAPE(290), 2, 3, 272, 80, 0, 0},
                                   {SHAPE(140), 9, 135, 32, 16, 0, 0},
-                                  {SHAPE(14), 4, 7, 1424, 48, 0, 0},
+                                  {SHAPE(14), 4, 7, 1440, 48, 0, 0},
                                   {SHAPE(2400), 2, 1, 16, 16, 0, 0},
                                   {SHAPE(100), 2, 2, 80, 144, 20, 40}};
     for (size_t i = 0; i < COUNT(sizes); i++)
@@ -311,6 +311,21 @@ TEST(an_index_outside_spoils_its_token_alone) {
     CHECK(isnan(get(got.of[GRAD_WEIGHTS], 2)) && get(got.of[GRAD_WEIGHTS], 0) == 0);
     for (int result = GATE_UP_A; result < RESULT_COUNT; result++)
         expect_same(result_names[result], got.of[result], skipped.of[result]);
+}
+
+TEST(an_infinity_spoils_its_token_alone) {
+    for (int64_t tokens = 4; tokens <= 40; tokens *= 10)
+        EACH_STACKED_FORMAT(format)
+            CASE("%d tokens", (int)tokens) {
+                const mixture_size size = {SHAPE(tokens), 2, 3, 32, 32, 0, 0};
+                experts net = new_experts(size, format, QV_BF16);
+                net.indices = integers(QV_I32, net.indices->shape, 0, size.experts - 1);
+                const array *before = run_experts(&net, true).of[Y];
+                set(net.x, size.width + 5, INFINITY);
+                const array *y = run_experts(&net, true).of[Y];
+                for (int64_t i = 0; i < y->count; i++)
+                    CHECK(i / size.width == 1 ? isnan(get(y, i)) : get(y, i) == get(before, i));
+            }
 }
 
 TEST_ON(ON_ONE_CPU_TIER, stacks_and_adapters_must_fit) {

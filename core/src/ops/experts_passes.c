@@ -95,14 +95,14 @@ static qv_status enter_adapter(const sorted_pass *at, const qv_experts_layer *la
     return QV_DISPATCH(at->op, grouped_product, &args);
 }
 
-/* Through a layer and its adapter, in either direction. */
+/* Through a layer and its adapter, in either direction. Going backward, `narrow` is
+ * enter_adapter's result for x. */
 static qv_status apply_layer(const sorted_pass *at, const qv_experts_layer *layer, bool backward,
-                             const void *x, void *y) {
+                             const void *x, void *narrow, void *y) {
     qv_grouped_product_args args = product_by(at, layer, backward, x, y);
     QV_TRY(QV_DISPATCH(at->op, grouped_product, &args));
     if (layer->rank == 0) return QV_OK;
-    void *narrow;
-    QV_TRY(enter_adapter(at, layer, backward, x, &narrow));
+    if (!backward) QV_TRY(enter_adapter(at, layer, false, x, &narrow));
     args = by_factor(args, layer, !backward);
     args.x = narrow;
     args.x_dtype = QV_F32;
@@ -128,7 +128,7 @@ static qv_status apply_gate_up(const sorted_pass *at, const void *x, void *z, vo
         return QV_DISPATCH(at->op, grouped_product, &args);
     }
     if (!z) z = new_rows(at, 2 * at->pass->down.weight.k);
-    QV_TRY(apply_layer(at, layer, false, x, z));
+    QV_TRY(apply_layer(at, layer, false, x, NULL, z));
     return activate(at, z, hidden);
 }
 
@@ -143,26 +143,25 @@ qv_status qv_run_experts(qv_operation *op, const void *experts_pass) {
         rows = new_rows(&at, pass->gate_up.weight.k);
     void *hidden = new_rows(&at, pass->down.weight.k);
     QV_TRY(apply_gate_up(&at, rows, pass->saved, hidden));
-    QV_TRY(apply_layer(&at, &pass->down, false, hidden, rows));
+    QV_TRY(apply_layer(&at, &pass->down, false, hidden, NULL, rows));
     const qv_mix_rows_args mix = {at.choices, pass->dtype,    pass->gate_up.weight.k,
                                   rows,       pass->residual, pass->y};
     return QV_DISPATCH(op, mix_rows, &mix);
 }
 
-/* Given the layer's input and its output's gradient. */
+/* Given the layer's input, its output's gradient, and enter_adapter's result for that. */
 static qv_status find_adapter_gradients(const sorted_pass *at, const qv_experts_layer *layer,
-                                        const void *x, const void *grad) {
+                                        const void *x, const void *grad, const void *narrow_grad) {
     const qv_dtype dtype = at->pass->dtype;
     const int64_t n = layer->weight.n / at->choices.experts, rank = layer->rank;
-    void *narrow;
     if (layer->grad_a && rank > 0) {
-        QV_TRY(enter_adapter(at, layer, true, grad, &narrow));
         const qv_grouped_gradient_args args = {at->choices, rank,  layer->weight.k,
                                                QV_F32,      dtype, layer->adapter_dtype,
-                                               narrow,      x,     layer->grad_a};
+                                               narrow_grad, x,     layer->grad_a};
         QV_TRY(QV_DISPATCH(at->op, grouped_gradient, &args));
     }
     if (!layer->grad_b || rank == 0) return QV_OK;
+    void *narrow;
     QV_TRY(enter_adapter(at, layer, false, x, &narrow));
     const qv_grouped_gradient_args args = {at->choices,          n,    rank,   dtype,        QV_F32,
                                            layer->adapter_dtype, grad, narrow, layer->grad_b};
@@ -183,19 +182,22 @@ qv_status qv_run_experts_backward(qv_operation *op, const void *experts_pass) {
     QV_TRY(pass->saved ? activate(&at, z, hidden) : apply_gate_up(&at, x, z, hidden));
 
     QV_TRY(gather(&at, pass->grad_y, &grad));
-    QV_TRY(apply_layer(&at, &pass->down, true, grad, grad_hidden));
+    void *narrow = NULL;
+    if (pass->down.rank > 0) QV_TRY(enter_adapter(&at, &pass->down, true, grad, &narrow));
+    QV_TRY(apply_layer(&at, &pass->down, true, grad, narrow, grad_hidden));
     const qv_weigh_rows_args weigh = {at.choices, pass->dtype, inner,
                                       hidden,     grad_hidden, pass->grad_weights};
     QV_TRY(QV_DISPATCH(op, weigh_rows, &weigh));
-    QV_TRY(find_adapter_gradients(&at, &pass->down, hidden, grad));
+    QV_TRY(find_adapter_gradients(&at, &pass->down, hidden, grad, narrow));
 
     void *grad_z = new_rows(&at, 2 * inner);
     const qv_activate_backward_args activation = {
         pass->dtype, at.rows, inner, grad_hidden, {QV_ACTIVATION_SWIGLU, z, .grad_z = grad_z}};
     if (at.rows > 0) QV_TRY(QV_DISPATCH(op, activate_backward, &activation));
-    QV_TRY(find_adapter_gradients(&at, &pass->gate_up, x, grad_z));
+    if (pass->gate_up.rank > 0) QV_TRY(enter_adapter(&at, &pass->gate_up, true, grad_z, &narrow));
+    QV_TRY(find_adapter_gradients(&at, &pass->gate_up, x, grad_z, narrow));
     if (!pass->grad_x) return QV_OK;
-    QV_TRY(apply_layer(&at, &pass->gate_up, true, grad_z, grad));
+    QV_TRY(apply_layer(&at, &pass->gate_up, true, grad_z, narrow, grad));
     qv_mix_rows_args sum = {at.choices, pass->dtype, pass->gate_up.weight.k,
                             grad,       NULL,        pass->grad_x};
     sum.choices.weights = NULL;

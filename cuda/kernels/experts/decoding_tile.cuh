@@ -1,7 +1,8 @@
 // A tile of a grouped product on 16-bit tensor cores, for any kind of stack and either direction.
 //
-// A stage passes through registers, where the weights are decoded, into one of two buffers. So one
+// A stage's weights pass through registers, where they are decoded, into one of two buffers. So one
 // stage is fetched while the one before it is multiplied, and no float weight reaches memory.
+// Asking L2 for later stages too was slower.
 #pragma once
 
 #include "kernels/experts/readers.cuh"
@@ -24,6 +25,55 @@ union DecodingShared {
         float sums[TILE_HALF][TILE_SIDE / PIECE * (PIECE + 4) + 8];
         alignas(16) float steps[TILE_SIDE];
     } results;
+};
+
+// Brings a tile's rows of x into a stage. Turing has no asynchronous copy, so there they wait in
+// registers until `finish`. Rows past the tile's end hold anything, and their results are dropped.
+template <class T>
+class RowFetcher {
+  public:
+    DEVICE RowFetcher(const qv_grouped_product_args &args, ExpertTile tile) : args(args) {
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            const int row = pass * ROWS_A_PASS + threadIdx.x / 8;
+            sources[pass] = row < tile.rows ? source_row(args, tile.top + row) : -1;
+        }
+    }
+
+    DEVICE void start(DecodedStage &stage, int first, int depth) {
+        const int column = first + threadIdx.x % 8 * 8;
+#pragma unroll
+        for (int pass = 0; pass < PASSES; pass++) {
+            if (sources[pass] < 0) continue;
+            const T *from = static_cast<const T *>(args.x) + int64_t(sources[pass]) * depth + column;
+            if constexpr (COMPILING_FOR_TURING) {
+                held[pass] = column < depth ? *reinterpret_cast<const uint4 *>(from) : uint4{};
+            } else {
+                start_copy(shared_address(place(stage, pass)), from, column < depth);
+            }
+        }
+        if constexpr (!COMPILING_FOR_TURING) end_copy_group();
+    }
+
+    DEVICE void finish(DecodedStage &stage) const {
+        if constexpr (COMPILING_FOR_TURING) {
+#pragma unroll
+            for (int pass = 0; pass < PASSES; pass++) *place(stage, pass) = held[pass];
+        } else {
+            wait_for_copy_groups<0>();
+        }
+    }
+
+  private:
+    static constexpr int ROWS_A_PASS = TILE_THREADS / 8, PASSES = TILE_SIDE / ROWS_A_PASS;
+    const qv_grouped_product_args &args;
+    int sources[PASSES];
+    uint4 held[PASSES] = {};
+
+    static DEVICE uint4 *place(DecodedStage &stage, int pass) {
+        return reinterpret_cast<uint4 *>(stage.x + pass * ROWS_A_PASS * STAGE_ROW +
+                                         swizzled<STAGE_ROW>(threadIdx.x / 8, threadIdx.x % 8));
+    }
 };
 
 // A Multiplier holds the sums. It has publish(), for after a stage was stored; wait(), for its last
@@ -83,19 +133,12 @@ class DecodingTile {
 
     template <class Reader>
     DEVICE void multiply(const Reader &reader) {
-        constexpr int X_PASSES = 4, X_ROWS = TILE_SIDE / X_PASSES;
         const int depth = int(BACKWARD ? args.stack.n : args.stack.k);
         const int line = threadIdx.x / 4, piece = threadIdx.x % 4;
-        const int x_row = threadIdx.x / 8, x_chunk = threadIdx.x % 8;
-        int sources[X_PASSES];
-#pragma unroll
-        for (int pass = 0; pass < X_PASSES; pass++)
-            sources[pass] = source_row(args, tile.top + min(x_row + pass * X_ROWS, tile.rows - 1));
         const typename Reader::Row rows[2] = {reader.row(stack_row(line)),
                                               reader.row(stack_row(line + TILE_HALF))};
         typename Reader::Fetched weights[2];
-        uint4 x[X_PASSES];
-        const auto fetch = [&](int start) {
+        const auto fetch_weights = [&](int start) {
 #pragma unroll
             for (int half = 0; half < 2; half++) {
                 if constexpr (BACKWARD) {
@@ -108,24 +151,20 @@ class DecodingTile {
                     weights[half] = reader.fetch(rows[half], column, column < depth);
                 }
             }
-            const int column = start + x_chunk * 8;
-#pragma unroll
-            for (int pass = 0; pass < X_PASSES; pass++) {
-                const T *from =
-                    static_cast<const T *>(args.x) + int64_t(sources[pass]) * depth + column;
-                x[pass] = {};
-                if (column < depth && x_row + pass * X_ROWS < tile.rows)
-                    x[pass] = __ldcg(reinterpret_cast<const uint4 *>(from));
-            }
+        };
+        const auto stage_at = [&](int start) -> DecodedStage & {
+            return shared.stages[start / STAGE_DEPTH % 2];
         };
 
-        fetch(0);
+        fetch_weights(0);
+        RowFetcher<T> x(args, tile);
+        x.start(stage_at(0), 0, depth);
 #pragma unroll 1
         for (int start = 0; start < depth; start += STAGE_DEPTH) {
-            DecodedStage &stage = shared.stages[start / STAGE_DEPTH % 2];
+            DecodedStage &stage = stage_at(start);
 #pragma unroll
             for (int half = 0; half < 2; half++) {
-                const Pack<uint32_t, 8> decoded = reader.decode(weights[half]);
+                const Pairs decoded = reader.decode(weights[half]);
 #pragma unroll
                 for (int chunk = 0; chunk < 2; chunk++) {
                     const uint32_t *words = decoded.values + 4 * chunk;
@@ -134,16 +173,13 @@ class DecodingTile {
                         words[0], words[1], words[2], words[3]};
                 }
             }
-#pragma unroll
-            for (int pass = 0; pass < X_PASSES; pass++) {
-                if (pass * X_ROWS >= tile.rows) continue;
-                *reinterpret_cast<uint4 *>(stage.x + pass * X_ROWS * STAGE_ROW +
-                                           swizzled<STAGE_ROW>(x_row, x_chunk)) = x[pass];
-            }
+            x.finish(stage);
             multiplier.publish();
-            fetch(start + STAGE_DEPTH);
             multiplier.wait();
             __syncthreads();
+            const int next = start + STAGE_DEPTH;
+            fetch_weights(next);
+            if (next < depth) x.start(stage_at(next), next, depth);
             multiplier.multiply(stage);
         }
         multiplier.wait();

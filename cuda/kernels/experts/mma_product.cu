@@ -35,19 +35,23 @@ struct WarpMultiplier {
         const int lane = threadIdx.x % WARP;
 #pragma unroll(COMPILING_FOR_TURING ? 1 : STAGE_ROW / STEP_BYTES)
         for (int step = 0; step < STAGE_ROW / STEP_BYTES; step++) {
-            uint32_t a[4], b[ACROSS / 2][4];
+            uint32_t words[4];
+            MmaRight<T> b[ACROSS];
 #pragma unroll
-            for (int i = 0; i < ACROSS / 2; i++)
-                load_weights(b[i], shared_address(stage.weights), left() + 16 * i, step);
+            for (int i = 0; i < ACROSS; i += 2) {
+                load_weights(words, shared_address(stage.weights), left() + 8 * i, step);
+                b[i] = MmaRight<T>(words), b[i + 1] = MmaRight<T>(words + 2);
+            }
             const uint32_t x =
                 shared_address(stage.x) +
                 (swizzled<STAGE_ROW>(top(0) + lane % 16, lane / 16) ^ step * STEP_BYTES);
 #pragma unroll
             for (int down = 0; down < DOWN; down++) {
                 if (top(down) >= rows) break;
-                load_matrices(a, x + 32 * down * STAGE_ROW);
+                load_matrices(words, x + 32 * down * STAGE_ROW);
+                const MmaLeft<T> a(words);
 #pragma unroll
-                for (int i = 0; i < ACROSS; i++) mma<T>(sums[down][i], a, b[i / 2] + i % 2 * 2);
+                for (int i = 0; i < ACROSS; i++) mma(sums[down][i], a, b[i]);
             }
         }
     }
@@ -65,8 +69,15 @@ struct WarpMultiplier {
     }
 };
 
+// Only the data centres' GPUs have shared memory for two blocks.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+constexpr int BLOCKS_AN_SM = 2;
+#else
+constexpr int BLOCKS_AN_SM = 1;
+#endif
+
 template <class T, bool BACKWARD>
-__global__ void __launch_bounds__(TILE_THREADS, COMPILING_FOR_TURING ? 1 : 2)
+__global__ void __launch_bounds__(TILE_THREADS, BLOCKS_AN_SM)
     mma_product(const __grid_constant__ qv_grouped_job job, int across) {
     run_decoding_tile<T, BACKWARD, WarpMultiplier<T, BACKWARD>>(job, across);
 }

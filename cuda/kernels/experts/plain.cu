@@ -7,7 +7,8 @@
 
 namespace {
 
-constexpr int M = 64, THREADS = 256, SIDE = 16, DOWN = M / SIDE;
+constexpr int M = 64, THREADS = 256;
+constexpr int SIDE = 4, SHARE = 16; // a thread's square of sums, and its depth in one step
 constexpr int WIDE = QV_ROTATION_GROUP, THIN = 16;
 
 // Some lines of a matrix, each of which goes into one row or column of the result.
@@ -22,9 +23,11 @@ struct Lines {
 };
 
 // A tile of M by N sums. Those of codes are exact: f32 holds a step's, and Sum is then an integer.
+// A thin tile has threads to spare, so groups of them share out a step's depth.
 template <int N, class Sum>
 struct Tile {
-    static constexpr int DEPTH = 1024 / N, ACROSS = N / SIDE;
+    static constexpr int GROUP = M * N / (SIDE * SIDE), GROUPS = THREADS / GROUP;
+    static constexpr int DEPTH = GROUPS * SHARE;
 
     union Shared {
         struct {
@@ -34,7 +37,7 @@ struct Tile {
     };
 
     Shared &shared;
-    Sum sums[DOWN][ACROSS] = {};
+    Sum sums[SIDE * SIDE] = {};
 
     // From element(line, depth), for a step that has `depths` left. Neighbouring threads take
     // neighbouring elements, and all load, so that no load waits behind a branch.
@@ -67,30 +70,33 @@ struct Tile {
             fill_operands(start, int(min64(depth - start, DEPTH)));
             __syncthreads();
             if (top() >= rows) continue;
-            float parts[DOWN][ACROSS] = {};
+            float parts[SIDE * SIDE] = {};
 #pragma unroll 8
-            for (int d = 0; d < DEPTH; d++) {
-                const auto a = load_pack<float, DOWN>(&shared.operands.a[d][top()]);
-                const auto b = load_pack<float, ACROSS>(&shared.operands.b[d][left()]);
+            for (int d = 0; d < SHARE; d++) {
+                const int at = group() * SHARE + d;
+                const auto a = load_pack<float, SIDE>(&shared.operands.a[at][top()]);
+                const auto b = load_pack<float, SIDE>(&shared.operands.b[at][left()]);
 #pragma unroll
-                for (int i = 0; i < DOWN * ACROSS; i++) {
-                    float &part = parts[i / ACROSS][i % ACROSS];
-                    part = fmaf(a.values[i / ACROSS], b.values[i % ACROSS], part);
-                }
+                for (int i = 0; i < SIDE * SIDE; i++)
+                    parts[i] = fmaf(a.values[i / SIDE], b.values[i % SIDE], parts[i]);
             }
 #pragma unroll
-            for (int i = 0; i < DOWN * ACROSS; i++)
-                sums[i / ACROSS][i % ACROSS] += Sum(parts[i / ACROSS][i % ACROSS]);
+            for (int i = 0; i < SIDE * SIDE; i++) sums[i] += Sum(parts[i]);
         }
         __syncthreads();
+        for (int turn = 0; turn < GROUPS; turn++) {
 #pragma unroll
-        for (int i = 0; i < DOWN * ACROSS; i++)
-            shared.results[top() + i / ACROSS][left() + i % ACROSS] = sums[i / ACROSS][i % ACROSS];
-        __syncthreads();
+            for (int i = 0; i < SIDE * SIDE; i++) {
+                float &result = shared.results[top() + i / SIDE][left() + i % SIDE];
+                if (turn == group()) result = float(sums[i]) + (turn > 0 ? result : 0.0f);
+            }
+            __syncthreads();
+        }
     }
 
-    static DEVICE int top() { return threadIdx.x / SIDE * DOWN; }
-    static DEVICE int left() { return threadIdx.x % SIDE * ACROSS; }
+    static DEVICE int group() { return threadIdx.x / GROUP; }
+    static DEVICE int top() { return threadIdx.x % GROUP / (N / SIDE) * SIDE; }
+    static DEVICE int left() { return threadIdx.x % (N / SIDE) * SIDE; }
 };
 
 // With OF_CODES, x is codes too. A THIN tile takes a float stack only.

@@ -1,12 +1,12 @@
 // Reading a stack for tensor cores, a piece of a row at a time.
 //
-// A reader's fetch(row(index), column, wanted) starts the loads and waits for none. decode(), by
-// whole warps, makes them an MMA's operand. A piece that wasn't wanted is finite.
+// A reader's fetch(row(index), column, wanted) starts the loads and waits for none, and decode()
+// makes them an MMA's operand. A piece that wasn't wanted is finite.
 #pragma once
 
 #include "kernels/common/widen.cuh"
 #include "kernels/experts.h"
-#include "kernels/fourbit/codec.cuh"
+#include "kernels/fourbit/pairs.cuh"
 #include "kernels/rotated/spans.cuh"
 
 static_assert(PIECE == QV_GROUPED_PIECE);
@@ -84,7 +84,15 @@ struct ScaledCodeReader {
     }
 };
 
-// The table lies across each half of the warp, which takes no shared memory.
+// __byte_perm without its mask, for a selector whose nibbles are below 8.
+DEVICE uint32_t pick_bytes(uint32_t first, uint32_t second, uint32_t selector) {
+    uint32_t picked;
+    asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(first), "r"(second), "r"(selector));
+    return picked;
+}
+
+// Codes are looked up four at a time in registers, for a kernel that has no shared memory to
+// spare for a PairTable. The values round in the same way.
 template <class T>
 struct FourbitReader {
     using Row = int64_t; // the index of its first value
@@ -93,36 +101,52 @@ struct FourbitReader {
         StoredScale scale;
     };
     const qv_gpu_fourbit &weight;
-    float entry, offset;
+    uint32_t bytes[2][QV_FOURBIT_CODES / 4]; // the table's low bytes, and its high ones
+    float offset;
 
     DEVICE FourbitReader(const qv_grouped_job &job)
-        : weight(job.fourbit), entry(weight.table.values[threadIdx.x % QV_FOURBIT_CODES]),
-          offset(weight.book ? *weight.parts.offset : 0.0f) {}
+        : weight(job.fourbit), offset(weight.book ? *weight.parts.offset : 0.0f) {
+#pragma unroll
+        for (int i = 0; i < QV_FOURBIT_CODES / 4; i++) {
+            const float *four = weight.table.values + 4 * i;
+            const uint32_t first = pack_pair<T>(four[0], four[1]);
+            const uint32_t second = pack_pair<T>(four[2], four[3]);
+            bytes[0][i] = pick_bytes(first, second, 0x6420);
+            bytes[1][i] = pick_bytes(first, second, 0x7531);
+        }
+    }
 
     DEVICE Row row(int64_t index) const { return weight.parts.first + index * weight.parts.k; }
 
     DEVICE Fetched fetch(Row row, int column, bool wanted) const {
         Fetched fetched = {};
         if (!wanted) return fetched;
-        const uint64_t index = row + column;
         asm volatile("ld.global.L2::128B.v2.u32 {%0,%1}, [%2];"
                      : "=r"(fetched.codes.x), "=r"(fetched.codes.y)
-                     : "l"(weight.parts.codes + index / 2));
-        fetched.scale = load_scale(weight, index >> weight.block_shift);
+                     : "l"(weight.parts.codes + uint64_t(row + column) / 2));
+        fetched.scale = load_scale(weight, uint64_t(row + column) >> weight.block_shift);
         return fetched;
     }
 
     DEVICE Pairs decode(const Fetched &fetched) const {
         float scale = fetched.scale.factor;
         if (weight.book) scale = nested_scale(weight.book[fetched.scale.code], scale, offset);
-        const auto value = [&](int i) {
-            const uint32_t codes = i < 8 ? fetched.codes.x : fetched.codes.y;
-            return __shfl_sync(ALL_LANES, entry, codes >> 4 * (i % 8 ^ 1)) * scale;
-        };
+        const uint32_t scales = pack_pair<T>(scale, scale);
         Pairs pairs;
 #pragma unroll
-        for (int i = 0; i < PIECE / 2; i++)
-            pairs.values[i] = pack_pair<T>(value(2 * i), value(2 * i + 1));
+        for (int i = 0; i < PIECE / 4; i++) {
+            // A code's low bits pick from both halves of the table, and its top bit between those.
+            const uint32_t codes = i < 2 ? fetched.codes.x : fetched.codes.y;
+            const uint32_t entries = (codes & 0x77777777u) >> i % 2 * 16;
+            const uint32_t halves = ((codes >> 1 & 0x44444444u) | 0x32103210u) >> i % 2 * 16;
+            const auto look_up = [&](const uint32_t (&table)[4]) {
+                return pick_bytes(pick_bytes(table[0], table[1], entries),
+                                  pick_bytes(table[2], table[3], entries), halves);
+            };
+            const uint32_t low = look_up(bytes[0]), high = look_up(bytes[1]);
+            pairs.values[2 * i] = scale_pair<T>(pick_bytes(low, high, 0x4051), scales, 0);
+            pairs.values[2 * i + 1] = scale_pair<T>(pick_bytes(low, high, 0x6273), scales, 0);
+        }
         return pairs;
     }
 };

@@ -271,12 +271,12 @@ def test_skipped_and_stray_indices(default_device):
 
 def wide_experts(device, **options):
     """Of sizes that a GPU's tensor cores take. In 4 bits, blocks run across their rows."""
-    layers = torch.nn.Linear(208, 6 * 2 * 80, bias=False), torch.nn.Linear(80, 6 * 208, bias=False)
+    layers = torch.nn.Linear(224, 6 * 2 * 80, bias=False), torch.nn.Linear(80, 6 * 224, bias=False)
     return qt.quantize_(qt.QuantizedExperts(*layers), **options).to(device)
 
 
 def routed(tokens, dtype, device):
-    x = torch.randn(tokens, 208, dtype=dtype, device=device, requires_grad=True)
+    x = torch.randn(tokens, 224, dtype=dtype, device=device, requires_grad=True)
     weights, indices = torch.rand(tokens, 6, device=device).topk(2)
     return x, indices, weights.requires_grad_()
 

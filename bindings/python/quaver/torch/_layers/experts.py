@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 
+from quaver import _native
 from quaver._ops.base import NEW
 from quaver.errors import ShapeError, UnsupportedError
 from quaver.torch import functional as ops
@@ -13,13 +15,15 @@ from quaver.torch._calls.library import op_when_compiling
 from quaver.torch._calls.tensor_ops import call_op
 from quaver.torch._layers.autograd_functions import Gradients, Options, _first_order, _kept
 from quaver.torch._layers.int8_linear import Int8Linear
-from quaver.torch._modes import autocast, needs_grad
+from quaver.torch._modes import autocast, is_recorded, needs_grad
 from quaver.torch._weights.formats import Weight
 from quaver.torch._weights.schemas import LAST_SCHEMA, last_arguments, rejoined
 
 STACKS = ("gate_up_proj", "down_proj")  # transformers' names
 _OPTIONS = ("threshold", "mode", "backward")
 _FACTORS = ("gate_up_a", "gate_up_b", "down_a", "down_b")
+_run_experts = _native.ops["experts"]
+_is_compiling = torch.compiler.is_dynamo_compiling  # is_recorded tells of the other tracers
 
 Factors = tuple[Tensor, Tensor]
 
@@ -56,13 +60,24 @@ class QuantizedExperts(nn.Module):
 
         `adapters` has LoRA's A [E * R, K] and B [E * N, R], times its scale, by the layer's name.
         """
-        first, second = (self._frozen_weight(name) for name in STACKS)
-        factors = [each for name in STACKS for each in (adapters or {}).get(name, (None, None))]
-        options = [self.down_proj.__dict__["_options"][name] for name in _OPTIONS]
-        inputs = autocast(hidden_states)[0], top_k_index.int(), top_k_weights
-        parts = *first[1:3], *second[1:3]
-        y: Tensor = _experts(*inputs, *parts, *factors, *options, *last_arguments(first, second))
-        return y.to(hidden_states.dtype)
+        first, second = self._frozen_weight("gate_up_proj"), self._frozen_weight("down_proj")
+        options = self._modules["down_proj"].__dict__["_options"]
+        x, indices = autocast(hidden_states)[0], top_k_index.int()
+        y: Tensor
+        if (
+            adapters
+            or _is_compiling()
+            or is_recorded()
+            or x.is_meta
+            or needs_grad(x, top_k_weights)
+        ):
+            factors = (each for name in STACKS for each in (adapters or {}).get(name, (None, None)))
+            arguments = *first[1:3], *second[1:3], *factors, *(options[name] for name in _OPTIONS)
+            y = _experts(x, indices, top_k_weights, *arguments, *last_arguments(first, second))
+        else:  # for a few tokens on a GPU, the way above would take longer than the kernels
+            own = {name: options[name] for name in _OPTIONS}
+            y = _run_experts(None, x, indices, top_k_weights, first, second, own, NEW, None)[0]
+        return y if x is hidden_states else y.to(hidden_states.dtype)
 
     def stacked_shape(self, name: str) -> tuple[int, int, int]:
         """That of transformers' parameter, for "gate_up_proj" or "down_proj"."""
