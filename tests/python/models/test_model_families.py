@@ -85,8 +85,7 @@ def test_each_format_and_dtype_stays_close(format, dtype, device, tmp_path):
     model = quaver.Model.load(tmp_path, format, device)
     activations = torch.float32 if device == "cpu" else dtype
     if device == "cuda" and format != "float":
-        has_bf16 = quaver.info()["cuda_arch"] >= 80
-        activations = torch.bfloat16 if has_bf16 and dtype != torch.float16 else torch.float16
+        activations = torch.float16 if dtype == torch.float16 else torch.bfloat16
     assert (model.format, f"torch.{model.dtype}") == (format, str(activations))
     bound = 1e-5 if format == "float" and activations == torch.float32 else 0.06
     assert relative_error(model.logits(IDS), wanted) <= bound

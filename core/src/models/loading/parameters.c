@@ -1,10 +1,9 @@
 #include "models/loading/parameters.h"
 
-static qv_dtype activation_dtype(const qv_context *context, const qv_model *model) {
+static qv_dtype activation_dtype(const qv_model *model) {
     if (!qv_on_gpu(model->device)) return QV_F32;
     if (model->format == QV_FLOAT) return model->config.dtype;
-    const bool has_bf16 = context->backends[model->device.kind].info.cuda_arch >= 80;
-    return model->config.dtype == QV_F16 || !has_bf16 ? QV_F16 : QV_BF16;
+    return model->config.dtype == QV_F16 ? QV_F16 : QV_BF16;
 }
 
 static qv_dtype cache_dtype(const qv_model *model, qv_dtype activations) {
@@ -19,12 +18,11 @@ static qv_dtype cache_dtype(const qv_model *model, qv_dtype activations) {
 
 /* A 4-bit model's embedding and head would be most of it as f32, so they stay as they are stored.
  */
-static qv_dtype float_dtype(const qv_context *context, const qv_model *model,
-                            const qv_parameter *parameter, qv_dtype stored) {
+static qv_dtype float_dtype(const qv_model *model, const qv_parameter *parameter, qv_dtype stored) {
     if (parameter->kind == QV_PARAMETER_VECTOR) return QV_F32;
     const bool is_large =
         parameter->kind == QV_PARAMETER_TABLE || parameter->view == &model->head.weight;
-    return is_large && qv_is_fourbit(model->format) ? stored : activation_dtype(context, model);
+    return is_large && qv_is_fourbit(model->format) ? stored : activation_dtype(model);
 }
 
 static qv_status create_weight(qv_context *context, const qv_model *model, qv_parameter *parameter,
@@ -36,8 +34,7 @@ static qv_status create_weight(qv_context *context, const qv_model *model, qv_pa
         return qv_create_weight_on(context, model->device, &spec, &parameter->weight);
     }
     qv_tensor *matrix;
-    QV_TRY(qv_create_uninitialized(context, model->device,
-                                   float_dtype(context, model, parameter, stored), 2,
+    QV_TRY(qv_create_uninitialized(context, model->device, float_dtype(model, parameter, stored), 2,
                                    (int64_t[]){parameter->n, parameter->k}, &matrix));
     const qv_status status = qv_borrow_float_weight(matrix, &parameter->weight);
     qv_tensor_destroy(matrix);
@@ -94,7 +91,7 @@ qv_status qv_complete_model(qv_context *context, qv_model *model) {
     for (size_t i = 0; i < model->parameter_count; i++)
         if (model->parameters[i].weight) fill_view(&model->parameters[i]);
     if (config->tied) model->head = model->tokens;
-    const qv_dtype dtype = activation_dtype(context, model);
+    const qv_dtype dtype = activation_dtype(model);
     model->rules = (qv_block_rules){.dtype = dtype,
                                     .cache_dtype = cache_dtype(model, dtype),
                                     .vector_dtype = QV_F32,
