@@ -2,22 +2,22 @@
 
 #include "plans/mma_plan.h"
 
-static qv_mma_plan plan_product(qv_call *call, const qv_scaled_product *product) {
+static qv_mma_plan plan_product(qv_call *call, const qv_scaled_product *product, int rate) {
     const qv_gpu gpu = qv_cuda_gpu(call);
-    qv_mma_plan plan = qv_plan_mma_product(&gpu, product);
+    qv_mma_plan plan = qv_plan_mma_product(&gpu, product, rate);
     const int64_t values = (int64_t)plan.tiles * plan.shares * plan.tile_m * plan.tile_n;
     if (plan.shares > 1) plan.partial_sums = qv_scratch(call, values, sizeof(float));
     return plan;
 }
 
 qv_status qv_run_ampere_product(qv_call *call, const qv_scaled_product *product) {
-    const qv_mma_plan plan = plan_product(call, product);
+    const qv_mma_plan plan = plan_product(call, product, QV_AMPERE_PRODUCTS_A_CLOCK);
     QV_LAUNCH(call, qv_launch_ampere_product, product, &plan);
     return QV_OK;
 }
 
 qv_status qv_run_turing_product(qv_call *call, const qv_scaled_product *product) {
-    qv_mma_plan plan = plan_product(call, product);
+    qv_mma_plan plan = plan_product(call, product, QV_TURING_PRODUCTS_A_CLOCK);
     if (product->dtype == QV_BF16 && product->outliers.x) {
         plan.narrowing_units = qv_scratch(call, product->m, sizeof(float));
         QV_LAUNCH(call, qv_launch_narrow_gathered, product, plan.narrowing_units);

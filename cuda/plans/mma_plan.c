@@ -5,7 +5,6 @@
 #define MAX_SHARES 8
 
 /* A model of an SM, in clocks. Only the ratios matter, and they were measured on an H100. */
-#define PRODUCTS_A_CLOCK 2300
 #define LOADED_BYTES_A_CLOCK 32
 #define STORED_VALUES_A_CLOCK 8
 #define TILE_LATENCY 2000
@@ -15,10 +14,10 @@ static const struct {
     int m, n;
 } tiles[] = {{128, 256}, {128, 128}, {64, 128}};
 
-static int64_t clocks_with(const qv_gpu *gpu, int64_t k, const qv_mma_plan *plan) {
+static int64_t clocks_with(const qv_gpu *gpu, int64_t k, int rate, const qv_mma_plan *plan) {
     const int64_t values = (int64_t)plan->tile_m * plan->tile_n, depth = ceil_div(k, plan->shares);
     const int64_t waves = ceil_div((int64_t)plan->tiles * plan->shares, gpu->sm_count);
-    const int64_t multiplying = values * depth / PRODUCTS_A_CLOCK;
+    const int64_t multiplying = values * depth / rate;
     const int64_t loading = (plan->tile_m + plan->tile_n) * depth / LOADED_BYTES_A_CLOCK;
     const int64_t joining =
         plan->shares > 1 ? TILE_LATENCY + (plan->shares + 1) * values / JOINED_VALUES_A_CLOCK : 0;
@@ -26,7 +25,7 @@ static int64_t clocks_with(const qv_gpu *gpu, int64_t k, const qv_mma_plan *plan
            joining;
 }
 
-qv_mma_plan qv_plan_mma_product(const qv_gpu *gpu, const qv_scaled_product *product) {
+qv_mma_plan qv_plan_mma_product(const qv_gpu *gpu, const qv_scaled_product *product, int rate) {
     qv_mma_plan best = {0};
     int64_t least = INT64_MAX;
     for (size_t i = 0; i < sizeof tiles / sizeof tiles[0]; i++) {
@@ -37,7 +36,7 @@ qv_mma_plan qv_plan_mma_product(const qv_gpu *gpu, const qv_scaled_product *prod
         for (int shares = 1; shares == 1 || shares <= most_shares; shares++) {
             const qv_mma_plan plan = {
                 .tile_m = tiles[i].m, .tile_n = tiles[i].n, .tiles = (int)count, .shares = shares};
-            const int64_t clocks = clocks_with(gpu, product->k, &plan);
+            const int64_t clocks = clocks_with(gpu, product->k, rate, &plan);
             if (clocks >= least) continue;
             least = clocks;
             best = plan;

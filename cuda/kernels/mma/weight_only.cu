@@ -243,48 +243,71 @@ struct Block {
         }
     }
 
-    DEVICE void run() const {
-        Copier<FEATURES, DEPTH, TURING> codes(layer.codes + left * layer.k + begin, layer.k,
-                                              features, end - begin);
-        Copier<ROWS, X_ROW, TURING> x(static_cast<const T *>(job.args.x) + top * layer.k + begin,
-                                      layer.k * sizeof(T), rows, (end - begin) * int(sizeof(T)));
-        const auto fetch_next = [&](Stage &stage) {
+    // Both operands' stages, one after the other.
+    struct Fetcher {
+        Copier<FEATURES, DEPTH, TURING> codes;
+        Copier<ROWS, X_ROW, TURING> x;
+
+        DEVICE void start(Stage &stage) {
             codes.start(stage.codes);
             x.start(stage.x);
             if constexpr (!TURING) end_copy_group();
-        };
-        const auto enter = [&](Stage &stage) {
-            if constexpr (TURING) {
-                codes.store(stage.codes);
-                x.store(stage.x);
-                fetch_next(stage);
-            } else {
-                wait_for_copy_groups<STAGES - 2>();
-            }
+        }
+    };
+
+    // A unit is loaded while the one before is multiplied. So by a stage's second unit every warp
+    // has read the stage, and its slot can be filled again.
+    DEVICE void multiply_in_ring(Sums &sums, Fetcher &fetcher) const {
+        const auto enter = [&](int slot, int spent) {
+            wait_for_copy_groups<STAGES - 2>();
             __syncthreads();
-            return load_unit(stage, 0);
+            const Fragments loaded = load_unit(shared.ring[slot], 0);
+            fetcher.start(shared.ring[spent]);
+            return loaded;
         };
+        Fragments first = enter(0, STAGES - 1);
+#pragma unroll 1
+        for (int column = begin, slot = 0; column < end; column += DEPTH) {
+            const int spent = slot;
+            slot = slot + 1 == STAGES ? 0 : slot + 1;
+            const Fragments second = load_unit(shared.ring[spent], 1);
+            multiply(sums, first);
+            first = enter(slot, spent);
+            multiply(sums, second);
+        }
+    }
+
+    // Turing has just one stage on its way, so its loads get a whole stage's time.
+    DEVICE void multiply_in_turns(Sums &sums, Fetcher &fetcher) const {
+#pragma unroll 1
+        for (int column = begin, slot = 0; column < end; column += DEPTH, slot ^= 1) {
+            Stage &stage = shared.ring[slot];
+            fetcher.codes.store(stage.codes);
+            fetcher.x.store(stage.x);
+            __syncthreads();
+            fetcher.start(stage);
+            __syncwarp(); // or the compiler would move those loads behind the products
+            multiply(sums, load_unit(stage, 0));
+            multiply(sums, load_unit(stage, 1));
+        }
+    }
+
+    DEVICE void run() const {
+        const int bytes = int(sizeof(T));
+        const T *x = static_cast<const T *>(job.args.x) + top * layer.k + begin;
+        Fetcher fetcher{{layer.codes + left * layer.k + begin, layer.k, features, end - begin},
+                        {x, layer.k * bytes, rows, (end - begin) * bytes}};
         let_next_kernel_start();
         wait_for_previous_kernel();
 #pragma unroll
-        for (int slot = 0; slot < STAGES - 1; slot++) fetch_next(shared.ring[slot]);
+        for (int slot = 0; slot < STAGES - 1; slot++) fetcher.start(shared.ring[slot]);
         const int feature = threadIdx.x % WARP * 4;
         const Finisher finisher(job, left + feature);
-        Fragments first = enter(shared.ring[0]);
-        if constexpr (!TURING) fetch_next(shared.ring[STAGES - 1]);
-
-        // A unit is loaded while the one before is multiplied. So by a stage's second unit every
-        // warp has read the stage, and its slot can be filled again.
         Sums sums = {};
-#pragma unroll 1
-        for (int column = begin, slot = 0; column < end; column += DEPTH) {
-            Stage &stage = shared.ring[slot];
-            slot = slot + 1 == STAGES ? 0 : slot + 1;
-            const Fragments second = load_unit(stage, 1);
-            multiply(sums, first);
-            first = enter(shared.ring[slot]);
-            if constexpr (!TURING) fetch_next(stage);
-            multiply(sums, second);
+        if constexpr (TURING) {
+            multiply_in_turns(sums, fetcher);
+        } else {
+            multiply_in_ring(sums, fetcher);
         }
         hand_in(sums);
         write(finisher, feature);

@@ -5,24 +5,45 @@
 #include "kernels/mma/narrow.cuh"
 #include "kernels/transformer/softmax.cuh"
 
-// LANES neighbouring lanes hold a head. Inf and NaN don't count for its unit, so that they spoil no
-// other element. Gives the unit.
-template <int LANES>
-DEVICE float narrow_head(uint4 &chunk) {
-    Pack<uint32_t, 4> pairs = {chunk.x, chunk.y, chunk.z, chunk.w};
-    uint32_t largest = 0;
+// Inf and NaN don't count, so that they spoil no other element of their head.
+DEVICE float largest_finite(const Pack<uint32_t, 4> &pairs) {
+    float largest[2] = {};
 #pragma unroll
     for (int i = 0; i < 8; i++) {
-        const uint32_t exponent = pairs.values[i / 2] << i % 2 * 16 & EXPONENT_BITS;
-        if (exponent != EXPONENT_BITS) largest = max(largest, exponent);
+        const uint32_t pair = pairs.values[i / 2];
+        const float value = __uint_as_float(i % 2 ? pair & 0xffff0000u : pair << 16);
+        largest[i % 2] = fmaxf(largest[i % 2], fmaf(value, 0.0f, fabsf(value))); // Inf gives NaN
+    }
+    return fmaxf(largest[0], largest[1]);
+}
+
+// Narrows heads in shared memory, of which LANES neighbouring threads have stored a chunk each.
+// All of a thread's heads go through each step together, which hides the shuffles' latency.
+template <int LANES, int THREADS, int HEADS, int PITCH>
+DEVICE void narrow_heads(uint4 (&chunks)[HEADS][PITCH], float (&units)[HEADS]) {
+    constexpr int STRIDE = THREADS / LANES, OWN = HEADS / STRIDE;
+    const int first = threadIdx.x / LANES, chunk = threadIdx.x % LANES;
+    Pack<uint32_t, 4> pairs[OWN];
+    float largest[OWN];
+#pragma unroll
+    for (int i = 0; i < OWN; i++) {
+        const uint4 words = chunks[first + i * STRIDE][chunk];
+        pairs[i] = {words.x, words.y, words.z, words.w};
+        largest[i] = largest_finite(pairs[i]);
     }
 #pragma unroll
-    for (int distance = 1; distance < LANES; distance *= 2)
-        largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
-    const float unit = narrowing_unit(largest);
-    pairs = narrow_pairs(pairs, inverse_of_unit(unit));
-    chunk = {pairs.values[0], pairs.values[1], pairs.values[2], pairs.values[3]};
-    return unit;
+    for (int distance = 1; distance < LANES; distance *= 2) {
+#pragma unroll
+        for (float &each : largest) each = fmaxf(each, __shfl_xor_sync(ALL_LANES, each, distance));
+    }
+#pragma unroll
+    for (int i = 0; i < OWN; i++) {
+        const float unit = narrowing_unit(__float_as_uint(largest[i]) & EXPONENT_BITS);
+        const Pack<uint32_t, 4> narrowed = narrow_pairs(pairs[i], inverse_of_unit(unit));
+        const uint32_t *words = narrowed.values;
+        chunks[first + i * STRIDE][chunk] = {words[0], words[1], words[2], words[3]};
+        if (chunk == 0) units[first + i * STRIDE] = unit;
+    }
 }
 
 // The units of a warp's WarpRows.

@@ -87,17 +87,11 @@ struct Tile {
             }
         }
         if constexpr (!TURING) end_copy_group();
-        if constexpr (NARROWS<T, TURING>) {
-#pragma unroll
-            for (int down = 0; down < KEYS; down += ROWS_A_PASS) {
-                const float unit = narrow_head<CHUNKS>(chunks[down + row][chunk]);
-                if (chunk == 0) units[down + row] = unit;
-            }
-        }
     }
 
-    static DEVICE void finish_loading() {
+    DEVICE void finish_loading() {
         if constexpr (!TURING) wait_for_copy_groups<0>();
+        if constexpr (NARROWS<T, TURING>) narrow_heads<CHUNKS, MMA_THREADS>(chunks, units);
         __syncthreads();
     }
 };
