@@ -14,7 +14,7 @@ import torch
 import quaver
 import quaver.torch.functional as qf
 from bench.case import Case, Result, Row, Settings, cost, speedup
-from bench.gpu_shapes import BASELINE, forward_graph, on_each_shape
+from bench.gpu_shapes import BASELINE, TURN, forward_graph, on_each_shape
 from bench.linear import ERROR_LIMIT, Weights, standard_input
 from bench.suites import gpu_model
 from bench.timing import Contender, replayed, time_in_turns
@@ -41,9 +41,9 @@ def under_each_cap(capture: Callable[[], Contender]) -> dict[str, Contender]:
     return {name: _thread_held_to(cap).submit(capture).result() for name, cap in CAPS.items()}
 
 
-def _compare(results: Mapping[str, Result]) -> Iterator[Row]:
+def _compare(results: Mapping[str, Result], peer: str = BASELINE) -> Iterator[Row]:
     for name in CAPS:
-        yield speedup(name, results[name], results[BASELINE]).checked(ERROR_LIMIT)
+        yield speedup(name, results[name], results[peer]).checked(ERROR_LIMIT)
     yield cost("7.5's time over 8.0's", results[TURING], results[AMPERE])
 
 
@@ -90,8 +90,8 @@ def _attention(settings: Settings, dtype: torch.dtype) -> Iterator[Row]:
 
     reference = attend(q.float(), k.float(), v.float())
     ours = partial(replayed, [partial(qf.attention, q, k, v, causal=True)], reference)
-    contenders = {BASELINE: replayed([partial(attend, q, k, v)], reference), **under_each_cap(ours)}
-    return _compare(time_in_turns(settings, contenders, 0.003))
+    contenders = {"SDPA": replayed([partial(attend, q, k, v)], reference), **under_each_cap(ours)}
+    return _compare(time_in_turns(settings, contenders, TURN), "SDPA")
 
 
 def _decode(settings: Settings) -> Iterator[Row]:
