@@ -60,6 +60,7 @@ kernel_names = [
   'int8/small_batch',
   'int8/transform',
   'lora/expand',
+  'lora/expand_few',
   'lora/gradients',
   'lora/matrices',
   'lora/shrink',

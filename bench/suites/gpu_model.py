@@ -19,6 +19,7 @@ from bench.timing import Contender, relative_error, replayed, time_in_turns
 BASELINE = "transformers"
 ERROR_LIMIT = 0.25  # a random network amplifies each layer's rounding
 PROMPT, NEW_TOKENS, LONG_PROMPT = 128, 64, 2048
+ADAPTER_RANK = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,6 +89,16 @@ def _decode(settings: Settings, size: Size, sequences: int) -> list[Row]:
     return _compare(settings, Contender(generate, error, NEW_TOKENS), replayed([step], step()))
 
 
+def _decode_adapted(settings: Settings, size: Size) -> Iterator[Row]:
+    """Only Quaver's model has the adapter, and a new one changes no output."""
+    ours = both_models(settings, size)[1]
+    ours.add_adapter(ADAPTER_RANK)
+    try:
+        yield from _decode(settings, size, 1)
+    finally:
+        ours.remove_adapter()
+
+
 def _prompt(settings: Settings, size: Size) -> list[Row]:
     theirs, ours, error = both_models(settings, size)
     ids = _random_ids(theirs, 1, settings.size(LONG_PROMPT))
@@ -105,4 +116,5 @@ def cases(settings: Settings) -> Iterator[Case]:
     for label, size in SIZES.items():
         yield Case(f"{label}/decode", partial(_decode, settings, size, 1))
         yield Case(f"{label}/decode-32", partial(_decode, settings, size, 32))
+        yield Case(f"{label}/decode-adapter", partial(_decode_adapted, settings, size))
         yield Case(f"{label}/prompt", partial(_prompt, settings, size))

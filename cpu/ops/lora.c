@@ -86,6 +86,8 @@ static float *project_down(qv_call *call, const qv_lora_args *args, const qv_lor
 static void add_part(qv_call *call, const qv_lora_args *args, const qv_lora_part *part) {
     const qv_lora *lora = &part->lora;
     const float *low = project_down(call, args, part, adapter_input(call, args, lora));
+    if (part->low && lora->rank > 0 && !call->sizing) /* nothing is kept of the norm */
+        memset(part->low + args->m * lora->rank, 0, (size_t)args->m * sizeof(float));
     if (!args->z) return;
     const qv_product up = {.m = args->m,
                            .n = part->n,
@@ -97,10 +99,31 @@ static void add_part(qv_call *call, const qv_lora_args *args, const qv_lora_part
                            args->n, qv_lora_scale(lora), true, NULL});
 }
 
+/* Replaces x by its norm, in scratch. */
+static qv_status normalize(qv_call *call, qv_lora_args *args) {
+    if (!args->norm.gain) return QV_OK;
+    const qv_norm_args norm = {
+        .dtype = args->dtype,
+        .weight_dtype = args->norm.gain_dtype,
+        .rows = args->m,
+        .columns = args->k,
+        .epsilon = args->norm.eps,
+        .x = args->x,
+        .weight = args->norm.gain,
+        .y = qv_scratch(call, args->m * args->k, (size_t)qv_element_bytes(args->dtype))};
+    const size_t mark = call->scratch_used;
+    args->x = norm.y;
+    QV_TRY(qv_cpu_norm(call, &norm));
+    call->scratch_used = mark;
+    return QV_OK;
+}
+
 qv_status qv_cpu_lora(qv_call *call, const qv_lora_args *args) {
+    qv_lora_args normed = *args;
+    QV_TRY(normalize(call, &normed));
     const size_t mark = call->scratch_used;
     for (int i = 0; i < args->part_count; i++) {
-        if (args->parts[i].lora.a) add_part(call, args, &args->parts[i]);
+        if (args->parts[i].lora.a) add_part(call, &normed, &args->parts[i]);
         call->scratch_used = mark;
     }
     const qv_activate_args gating = {args->dtype,          args->m, args->n,
@@ -195,7 +218,9 @@ static qv_status take_back_through_gates(qv_call *call, qv_lora_backward_args ar
 
 qv_status qv_cpu_lora_backward(qv_call *call, const qv_lora_backward_args *args) {
     if (args->gates) return take_back_through_gates(call, *args);
-    take_parts_back(call, args);
+    qv_lora_backward_args normed = *args;
+    QV_TRY(normalize(call, &normed.forward));
+    take_parts_back(call, &normed);
     return QV_OK;
 }
 

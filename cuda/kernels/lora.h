@@ -14,7 +14,7 @@ enum {
     QV_RANK_UNIT = 4,        /* a padded rank is a multiple of this */
     QV_WIDE_UNIT = 8,        /* columns that move together */
     QV_SLICE_COLUMNS = 1024, /* of a wide row, whose products one block sums */
-    QV_UNSUMMED_ROWS = 8     /* up to here, qv_launch_expand can add up the slices itself */
+    QV_FEW_LORA_ROWS = 64
 };
 
 typedef struct qv_wide {
@@ -50,26 +50,39 @@ typedef struct qv_wide_rows {
     qv_dtype dtype;
     int64_t m;
     bool has_tf32; /* the GPU's tensor cores take it */
+    /* For the kernels of few rows, which give the same bits. They need TF32, a 16-bit dtype, whole
+     * units and no dropout. */
+    bool are_few;
 } qv_wide_rows;
 
 /* A wide matrix times a thin one, in parts that add up to it. */
 typedef struct qv_low {
     float *sums;          /* [slices, m, rank] */
     int64_t slices, rank; /* which is padded */
+    /* With an RMSNorm, [slices, m]: the wide rows' squares. The total is then divided by the root
+     * of their mean plus eps. */
+    float *squares;
+    float inverse_columns, eps;
 } qv_low;
 
-/* low = dropout(wide) down^T. The slices depend on the columns alone, so a row's bits don't depend
- * on the number of rows. */
+/* low = dropout(norm(wide)) down^T. The slices depend on the columns alone, so a row's bits don't
+ * depend on the number of rows. */
 typedef struct qv_shrinking {
     qv_wide wide;
     const float *down; /* [low.rank, the columns in whole units] */
     qv_low low;
-    float *copy; /* optional [m, copied_rank]: qv_launch_sum_slices writes the total here too */
+    /* Optional results of qv_launch_sum_slices. */
+    float *factors; /* [m]: what the norm multiplied each row by, or 1 */
+    float *copy;    /* [m, copied_rank]: the total, each row times its `copy_factors` if given */
+    const float *copy_factors;
     int64_t copied_rank;
 } qv_shrinking;
 
 typedef struct qv_shrinkings {
     qv_wide_rows rows;
+    /* Optional, of the one wide matrix that all then have. They share their `squares`. The gains
+     * are whole units, of f32 or of the rows' dtype. */
+    qv_input_norm norm;
     int count;
     qv_shrinking list[QV_MAX_LORA_PARTS];
 } qv_shrinkings;
@@ -105,7 +118,11 @@ typedef struct qv_expansions {
     qv_wide gated, gates[2], grad_gates[2];
 } qv_expansions;
 
+/* Takes each low's total. */
 QV_LAUNCHER qv_launch_expand(const qv_gpu *gpu, const qv_expansions *job);
+
+/* Takes the slices, for rows that are few, and apart or gated. */
+QV_LAUNCHER qv_launch_expand_few(const qv_gpu *gpu, const qv_expansions *job);
 
 /* gradient [rank, columns] = scale low^T dropout(wide) */
 typedef struct qv_thin_gradient {
@@ -114,6 +131,7 @@ typedef struct qv_thin_gradient {
     int64_t low_stride;
     qv_thin gradient;
     float scale;
+    qv_input_norm norm; /* optional: each column is multiplied by its gain */
 } qv_thin_gradient;
 
 typedef struct qv_thin_gradients {

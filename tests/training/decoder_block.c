@@ -163,10 +163,14 @@ PROPERTY(decoder_block, "decoder_block decoder_block_backward") {
     CASE("recomputed") expect_same_gradients(backward(call, NULL), grad);
 }
 
-static block_call *adapted_call(tiny_design design) {
-    block_call *call = new_call(design, QV_F32, 9, 4);
+static block_call *adapted_call_in(qv_dtype dtype, tiny_design design) {
+    block_call *call = new_call(design, dtype, 9, 4);
     for (int i = 0; i < QV_BLOCK_LAYERS; i++) add_layer(call, i, false, 4);
     return call;
+}
+
+static block_call *adapted_call(tiny_design design) {
+    return adapted_call_in(QV_F32, design);
 }
 
 static double library_output(block_call *call) {
@@ -235,13 +239,13 @@ TEST_ON(ON_EACH_BACK_END, neighbouring_weights_are_joined_only_on_request) {
         }
 }
 
-TEST(a_cache_gives_the_rows_of_the_whole_sequence) {
-    block_call *call = adapted_call(tiny_qwen3);
+static void check_cache(qv_dtype dtype) {
+    block_call *call = adapted_call_in(dtype, tiny_qwen3);
     const array *whole = forward(call, NULL), *x = call->x, *positions = call->positions;
-    array *keys = zeros(QV_F32, SHAPE(12, tiny_qwen3.kv_heads, tiny_qwen3.head_size));
+    array *keys = zeros(dtype, SHAPE(12, tiny_qwen3.kv_heads, tiny_qwen3.head_size));
     array *values = zeros_like(keys);
     for (int32_t first = 0, count = 7; first < 9; first += count, count = 1) {
-        array *y = zeros(QV_F32, SHAPE(count, TINY_WIDTH)), *slots = zeros(QV_I32, SHAPE(count));
+        array *y = zeros(dtype, SHAPE(count, TINY_WIDTH)), *slots = zeros(QV_I32, SHAPE(count));
         call->positions = zeros_like(slots);
         for (int32_t i = 0; i < count; i++) {
             set(call->positions, i, get(positions, first + i));
@@ -253,6 +257,11 @@ TEST(a_cache_gives_the_rows_of_the_whole_sequence) {
                              in_out(values), out(y), NULL));
         expect_close("y", y, to_matrix(rows_of(whole, first, count)));
     }
+}
+
+TEST(a_cache_gives_the_rows_of_the_whole_sequence) {
+    for (qv_dtype dtype = QV_F32; dtype <= QV_BF16; dtype++)
+        CASE("%s", qv_dtype_name(dtype)) check_cache(dtype);
 }
 
 TEST_ON(ON_EACH_BACK_END, no_rows_give_gradients_of_zero) {

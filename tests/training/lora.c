@@ -96,13 +96,14 @@ PROPERTY(lora_linear, "lora_linear lora_linear_backward") {
     check_adapted_layer(dtype, m, n, k, rank, draw_choice("dropout", 2) ? 0.3f : 0);
 }
 
-/* A GPU sums a row in slices of 1024 columns, and has another way to join them for up to 8 rows. */
+/* A GPU sums a row in slices of 1024 columns, and has other kernels for up to 64 rows. */
 TEST_ON(ON_GPUS, long_rows_many_rows_and_high_ranks_are_as_accurate) {
     static const struct {
         int64_t m, n, k, rank;
         float dropout;
-    } sizes[] = {{1, 1096, 3080, 16, 0},  {8, 72, 2051, 8, 0},       {9, 2056, 64, 4, 0.1f},
-                 {70, 1027, 1032, 20, 0}, {3000, 40, 136, 16, 0.1f}, {33, 264, 264, 130, 0.1f}};
+    } sizes[] = {{1, 1096, 3080, 16, 0},   {19, 40, 17416, 20, 0},  {8, 72, 2051, 8, 0},
+                 {9, 2056, 64, 4, 0.1f},   {70, 1027, 1032, 20, 0}, {3000, 40, 136, 16, 0.1f},
+                 {33, 264, 264, 130, 0.1f}};
     for (size_t i = 0; i < 3 * COUNT(sizes); i++)
         CASE("size %zu in %s", i / 3, qv_dtype_name((qv_dtype)(i % 3))) {
             const size_t at = i / 3;
@@ -135,15 +136,17 @@ TEST(an_adapted_row_has_the_same_bits_in_any_batch) {
             const qv_dtype dtype = !target.cuda || rank == 8 ? QV_F32
                                    : rank == 16              ? QV_BF16
                                                              : QV_F16;
+            /* A GPU has other kernels for up to 64 rows, whose widths are multiples of 8. */
+            const int64_t m = target.cuda ? 80 : 45, n = target.cuda ? 72 : 70;
             const int64_t k = target.small && !target.cuda ? 300 : 3000;
-            array *x = gaussian(dtype, SHAPE(45, k), 1), *y = zeros(dtype, SHAPE(45, 70));
+            array *x = gaussian(dtype, SHAPE(m, k), 1), *y = zeros(dtype, SHAPE(m, n));
             array *a = gaussian(QV_F32, SHAPE(rank, k), 0.1),
-                  *b = gaussian(QV_F32, SHAPE(70, rank), 0.1);
+                  *b = gaussian(QV_F32, SHAPE(n, rank), 0.1);
             const qv_weight *weight =
-                quantize_weight_as(QV_FORMAT_INT8_ROTATED, gaussian(QV_F32, SHAPE(70, k), 0.1));
+                quantize_weight_as(QV_FORMAT_INT8_ROTATED, gaussian(QV_F32, SHAPE(n, k), 0.1));
             RUN(qv_lora_linear(context, in(x), weight, NULL, NULL, in(a), in(b), NULL, out(y)));
             for (int64_t count = 1; count <= 7; count += 3) {
-                array *few = zeros(dtype, SHAPE(count, 70));
+                array *few = zeros(dtype, SHAPE(count, n));
                 RUN(qv_lora_linear(context, in(rows_of(x, 38, count)), weight, NULL, NULL, in(a),
                                    in(b), NULL, out(few)));
                 expect_same("some rows alone", few, rows_of(y, 38, count));

@@ -47,14 +47,18 @@ QV_HOST_DEVICE float qv_lora_scale(const qv_lora *lora) {
     return lora->scale / (1.0f - lora->dropout);
 }
 
+QV_HOST_DEVICE int64_t qv_low_width(const qv_lora *lora) {
+    return lora->rank > 0 ? lora->rank + 1 : 0;
+}
+
 enum { QV_MAX_LORA_PARTS = 3 };
 
 /* One of the layers that read the same x, and so `n` columns of their joined output. */
 typedef struct qv_lora_part {
     int64_t first_column, n;
     qv_lora lora;
-    /* Optional, m rank values in the back end's own order: dropout(x) A^T. The forward pass writes
-     * it, and the backward pass then needn't work it out again. */
+    /* Optional, m qv_low_width values in the back end's own order: dropout(x) A^T, and what it
+     * keeps of the norm. The forward pass writes it for the backward pass. */
     float *low;
     void *grad_a, *grad_b; /* for the backward pass */
     float loss_scale;      /* above 0: those two are divided by it */
@@ -68,14 +72,15 @@ typedef struct qv_lora_args {
     int part_count;
     qv_lora_part parts[QV_MAX_LORA_PARTS];
     const void *x;
-    void *z;     /* NULL: only each part's `low` is wanted */
-    void *gated; /* optional [m, n / 2], for two parts of one size: gets SwiGLU(z) */
+    qv_input_norm norm; /* optional, of x. The backward pass then needs each part's `low`. */
+    void *z;            /* NULL: only each part's `low` is wanted */
+    void *gated;        /* optional [m, n / 2], for two parts of one size: gets SwiGLU(z) */
 } qv_lora_args;
 
 /* `forward.z` holds its gradient, and is only read. Any size may be 0. */
 typedef struct qv_lora_backward_args {
     qv_lora_args forward;
-    void *grad_x;    /* optional; is added to */
+    void *grad_x;    /* optional, of x after its norm; is added to */
     bool accumulate; /* adds to the parts' gradients as well */
     /* Optional, both [m, 2 k], with grad_x and each part's `low`, and in place of forward.x: x is
      * SwiGLU(gates). The op writes the gates' gradient, and leaves anything in grad_x. */

@@ -11,9 +11,9 @@ bool qv_has_adapter(const qv_block_linear *linear) {
     return false;
 }
 
-int64_t qv_total_rank(const qv_block_linear *linear) {
+int64_t qv_lows_width(const qv_block_linear *linear) {
     int64_t total = 0;
-    EACH_PART(part, linear) total += part->lora.rank;
+    EACH_PART(part, linear) total += qv_low_width(&part->lora);
     return total;
 }
 
@@ -87,14 +87,8 @@ static qv_status multiply_apart(qv_operation *op, const qv_block_rules *rules,
     return QV_OK;
 }
 
-/* The adapters' input: x, or its norm in a new temporary. */
-static qv_status normalize(qv_operation *op, const qv_block_rules *rules, int64_t rows,
-                           const qv_block_norm *norm, const void **x) {
-    if (!norm) return QV_OK;
-    const void *raw = *x;
-    void *normed = qv_temporary(op, rules->dtype, rows, rules->width);
-    *x = normed;
-    return qv_run_rms_norm(op, rules, rows, norm, raw, normed);
+static qv_input_norm input_norm(const qv_block_rules *rules, const qv_block_norm *norm) {
+    return (qv_input_norm){norm ? norm->weight : NULL, rules->vector_dtype, rules->epsilon};
 }
 
 static qv_lora_args adapters_of(const qv_block_rules *rules, int64_t rows,
@@ -110,7 +104,7 @@ static qv_lora_args adapters_of(const qv_block_rules *rules, int64_t rows,
                                                        part->grad_b,
                                                        part->loss_scale > 0 ? part->loss_scale : 1};
         column += part->weight.n;
-        if (lows) lows = qv_advanced(lows, QV_F32, rows * part->lora.rank);
+        if (lows) lows = qv_advanced(lows, QV_F32, rows * qv_low_width(&part->lora));
     }
     return args;
 }
@@ -120,23 +114,19 @@ static qv_status add_adapters(qv_operation *op, const qv_block_rules *rules, int
     qv_lora_args args = adapters_of(rules, rows, projection.linear, projection.lows, z);
     args.x = projection.x;
     args.gated = gated;
-    QV_TRY(normalize(op, rules, rows, projection.norm, &args.x));
+    args.norm = input_norm(rules, projection.norm);
     return QV_DISPATCH(op, lora, &args);
 }
 
 qv_status qv_run_lows(qv_operation *op, const qv_block_rules *rules, int64_t rows,
                       qv_projection projection) {
-    const size_t held = op->scratch_held;
-    if (qv_has_adapter(projection.linear))
-        QV_TRY(add_adapters(op, rules, rows, projection, NULL, NULL));
-    qv_release_temporaries(op, held);
-    return QV_OK;
+    if (!qv_has_adapter(projection.linear)) return QV_OK;
+    return add_adapters(op, rules, rows, projection, NULL, NULL);
 }
 
 qv_status qv_run_projection(qv_operation *op, const qv_block_rules *rules, int64_t rows,
                             qv_projection projection) {
     const qv_block_linear *linear = projection.linear;
-    const qv_block_norm *norm = projection.norm;
     const bool is_joined = linear->weight.format, is_adapted = qv_has_adapter(linear);
     qv_forward job = {.layer = layer_of(rules, rows, linear, NULL),
                       .x = projection.x,
@@ -145,7 +135,7 @@ qv_status qv_run_projection(qv_operation *op, const qv_block_rules *rules, int64
                                  .activation = projection.activation,
                                  .y = projection.y,
                                  .z = projection.z},
-                      .norm = {norm ? norm->weight : NULL, rules->vector_dtype, rules->epsilon},
+                      .norm = input_norm(rules, projection.norm),
                       .residual = projection.residual};
     if (rows == 0 || (is_joined && !is_adapted)) return qv_run_forward(op, &job);
 
@@ -196,7 +186,7 @@ static qv_status take_adapters_back(qv_operation *op, const qv_block_rules *rule
         adapters_of(rules, rows, gradient.linear, gradient.lows, gradient.grad_z), grad_input,
         gradient.accumulate, gradient.gates, gradient.gates ? gradient.grad_x : NULL};
     args.forward.x = gradient.x;
-    QV_TRY(normalize(op, rules, rows, gradient.norm, &args.forward.x));
+    args.forward.norm = input_norm(rules, gradient.norm);
     return QV_DISPATCH(op, lora_backward, &args);
 }
 

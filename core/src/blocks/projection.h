@@ -48,7 +48,7 @@ typedef struct qv_projection {
     const void *x, *residual;
     void *y;
     void *z;     /* optional: gets what the activation was applied to */
-    float *lows; /* optional [rows, qv_total_rank]: gets what the adapters' gradients need of x */
+    float *lows; /* optional [rows, qv_lows_width]: gets what the adapters' gradients need of x */
 } qv_projection;
 
 qv_status qv_run_projection(qv_operation *op, const qv_block_rules *rules, int64_t rows,
@@ -67,7 +67,7 @@ typedef struct qv_projection_gradient {
     const void *grad_residual; /* optional, with a norm: added to grad_x, and may be grad_x */
     void *grad_x;              /* optional */
     bool accumulate;           /* adds to the adapters' gradients */
-    const float *lows;         /* optional: the forward pass's */
+    const float *lows;         /* the forward pass's; optional without a norm */
     /* Optional, with lows, and in place of x and a norm: x is SwiGLU of these. grad_x is then
      * their gradient. */
     const void *gates;
@@ -81,8 +81,8 @@ qv_status qv_run_zero_gradients(qv_operation *op, const qv_linear_part *part);
 
 bool qv_has_adapter(const qv_block_linear *linear);
 
-/* The sum of its adapters' ranks. */
-int64_t qv_total_rank(const qv_block_linear *linear);
+/* The values that its adapters keep of each row. */
+int64_t qv_lows_width(const qv_block_linear *linear);
 
 /* y = rms_norm(x), for rows of the model's width. */
 qv_status qv_run_rms_norm(qv_operation *op, const qv_block_rules *rules, int64_t rows,

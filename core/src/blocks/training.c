@@ -27,7 +27,7 @@ static int64_t wide_words(const qv_block_rules *rules, int64_t rows) {
 
 int64_t qv_saved_words(const qv_block_rules *rules, const qv_block *block, int64_t rows) {
     int64_t floats = rules->heads;
-    for (int i = 0; i < QV_BLOCK_LINEARS; i++) floats += qv_total_rank(qv_linear_of(block, i));
+    for (int i = 0; i < QV_BLOCK_LINEARS; i++) floats += qv_lows_width(qv_linear_of(block, i));
     return wide_words(rules, rows) + rows * floats;
 }
 
@@ -41,9 +41,9 @@ static activations activations_in(qv_block_pass pass) {
     kept.middle = qv_advanced(kept.z, rules->dtype, rows * 2 * rules->hidden);
     kept.log_sum_exp = qv_advanced(pass.saved, QV_I32, wide_words(rules, rows));
     kept.qkv_lows = qv_advanced(kept.log_sum_exp, QV_F32, rows * rules->heads);
-    kept.out_lows = qv_advanced(kept.qkv_lows, QV_F32, rows * qv_total_rank(&block->qkv));
-    kept.up_lows = qv_advanced(kept.out_lows, QV_F32, rows * qv_total_rank(&block->out));
-    kept.down_lows = qv_advanced(kept.up_lows, QV_F32, rows * qv_total_rank(&block->up));
+    kept.out_lows = qv_advanced(kept.qkv_lows, QV_F32, rows * qv_lows_width(&block->qkv));
+    kept.up_lows = qv_advanced(kept.out_lows, QV_F32, rows * qv_lows_width(&block->out));
+    kept.down_lows = qv_advanced(kept.up_lows, QV_F32, rows * qv_lows_width(&block->up));
     return kept;
 }
 

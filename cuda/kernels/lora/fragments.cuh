@@ -23,6 +23,26 @@ DEVICE int lane_member() {
 template <class T>
 using Unit = Pack<uint32_t, UNIT * sizeof(T) / 4>;
 using Floats = Pack<float, UNIT>;
+using Four = Pack<float, 4>;
+
+template <int N>
+DEVICE Pack<float, N> plus(Pack<float, N> a, const Pack<float, N> &b) {
+#pragma unroll
+    for (int i = 0; i < N; i++) a.values[i] = __fadd_rn(a.values[i], b.values[i]);
+    return a;
+}
+
+template <int N>
+DEVICE Pack<float, N> times(Pack<float, N> a, const Pack<float, N> &b) {
+#pragma unroll
+    for (int i = 0; i < N; i++) a.values[i] = __fmul_rn(a.values[i], b.values[i]);
+    return a;
+}
+
+// What a row's total is multiplied by, given the total of its squares.
+DEVICE float norm_factor(const qv_low &low, float squares) {
+    return low.squares ? rsqrtf(fmaf(squares, low.inverse_columns, low.eps)) : 1.0f;
+}
 
 template <class To, class From>
 DEVICE To same_bits(const From &from) {
@@ -94,7 +114,7 @@ DEVICE void load_units(Unit<T> (&units)[N], const qv_wide &wide, int64_t m, Plac
 
 // Spelled out, as the compiler would split an assignment into words.
 template <class T>
-DEVICE void store_whole(void *destination, const Unit<T> &unit) {
+DEVICE void store_aligned(void *destination, const Unit<T> &unit) {
 #pragma unroll
     for (int i = 0; i < int(sizeof unit / sizeof(uint4)); i++) {
         const uint32_t *words = unit.values + 4 * i;
@@ -113,7 +133,7 @@ DEVICE void store_units(const Unit<T> (&units)[N], const qv_wide &wide, int64_t 
     if (wide.whole) {
 #pragma unroll
         for (int i = 0; i < N; i++, destination += step) {
-            if (i * places.row_step < rows) store_whole<T>(destination, units[i]);
+            if (i * places.row_step < rows) store_aligned<T>(destination, units[i]);
         }
         return;
     }
@@ -124,6 +144,20 @@ DEVICE void store_units(const Unit<T> (&units)[N], const qv_wide &wide, int64_t 
         for (int j = 0; i * places.row_step < rows && j < count; j++, shift_in<T>(unit, 0))
             destination[j] = Bits<T>(unit.values[0]);
     }
+}
+
+// The same for the first unit alone, of a matrix whose units are whole.
+template <class T>
+DEVICE Unit<T> load_whole(const qv_wide &wide, int64_t m, Places places) {
+    const T *source = static_cast<T *>(wide.data) + places.row * wide.stride + places.column;
+    return load_pack<uint32_t, sizeof(Unit<T>) / 4>(reinterpret_cast<const uint32_t *>(source),
+                                        places.row < m && places.column < wide.columns, true);
+}
+
+template <class T>
+DEVICE void store_whole(const Unit<T> &unit, const qv_wide &wide, int64_t m, Places places) {
+    if (places.row < m && places.column < wide.columns)
+        store_aligned<T>(static_cast<T *>(wide.data) + places.row * wide.stride + places.column, unit);
 }
 
 // A bit for each value of unit number `i` that dropout zeroes.

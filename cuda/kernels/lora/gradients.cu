@@ -9,7 +9,7 @@ constexpr int COLUMNS = 8 * UNIT;
 constexpr int UNITS = 8; // that a lane loads at a time, 4 rows apart
 constexpr int WARP_ROWS = 4 * UNITS;
 
-// Product number j takes value j of each unit.
+// A product takes value j of half of the units; all of them at once would need more registers.
 template <class T, bool TENSOR_CORES>
 DEVICE void multiply_rows(float (&totals)[UNIT][4], const qv_thin_gradient &term, int64_t m,
                           Places places, int64_t rank) {
@@ -27,11 +27,12 @@ DEVICE void multiply_rows(float (&totals)[UNIT][4], const qv_thin_gradient &term
     }
     apply_dropout<T>(units, term.wide, places);
 #pragma unroll
-    for (int j = 0; j < UNIT; j++) {
+    for (int product = 0; product < 2 * UNIT; product++) {
+        const int j = product % UNIT, first = product / UNIT * UNITS / 2;
         // The tensor cores round a sum towards zero, so they get only short ones.
         float sums[4] = {};
 #pragma unroll
-        for (int i = 0; i < UNITS; i += 2)
+        for (int i = first; i < first + UNITS / 2; i += 2)
             multiply<TENSOR_CORES, true>(
                 sums, {low[i][0], low[i][1], low[i + 1][0], low[i + 1][1]},
                 {values_of<T>(units[i]).values[j], values_of<T>(units[i + 1]).values[j]});
@@ -77,6 +78,7 @@ __global__ void __launch_bounds__(THREADS, TENSOR_CORES ? 2 : 1)
         float total = 0.0f;
 #pragma unroll
         for (int other = 0; other < WARPS; other++) total += of_warp[other][rank][column];
+        if (term.norm.gain) total *= load_float(term.norm.gain, term.norm.gain_dtype, left + column);
         const float before = job.accumulate ? load_float(gradient.data, gradient.dtype, index) : 0.0f;
         store_float(gradient.data, gradient.dtype, index, fmaf(total, term.scale, before));
     }
