@@ -38,6 +38,7 @@ typedef struct qv_prompt_job {
     int64_t blocks;         /* for each key-value head */
     int64_t most_blocks;    /* of one sequence */
     qv_block_place *places; /* [blocks]; NULL: each sequence gets most_blocks in turn */
+    bool longest_first;     /* without places: all sequences' last blocks first, and so on */
     bool y_is_aligned;
 } qv_prompt_job;
 

@@ -104,6 +104,16 @@ static qv_prompt_kernel prompt_kernel(const qv_call *call, const qv_attention_ar
     return args->head_size > (args->causal ? 32 : 64) ? kernels->large : kernels->small;
 }
 
+/* Whether the sequences can all run at once without pushing each other's keys out of the L2 cache.
+ */
+static bool keys_stay_cached(const qv_attention_args *args) {
+    enum { CACHED_BYTES = 16 << 20 };
+    const int64_t rows = min64(args->key_rows, args->sequence_count * args->max_keys);
+    return args->sequence_count == 1 ||
+           2 * rows * args->kv_heads * args->head_size * dtype_bytes(args->cache_dtype) <=
+               CACHED_BYTES;
+}
+
 static qv_status attend_prompts(qv_call *call, const qv_attention_args *args) {
     const qv_prompt_kernel kernel = prompt_kernel(call, args);
     const int block_rows = kernel.block_rows;
@@ -116,6 +126,7 @@ static qv_status attend_prompts(qv_call *call, const qv_attention_args *args) {
     job.blocks = uneven ? enough : job.most_blocks * args->sequence_count;
     if (job.blocks > INT32_MAX / args->kv_heads)
         return qv_call_fail(call, QV_ERROR_OVERFLOW, "q has too many heads and rows for one call");
+    job.longest_first = !uneven && keys_stay_cached(args);
     if (uneven) {
         job.places = qv_scratch(call, job.blocks, sizeof *job.places);
         QV_LAUNCH(call, qv_launch_place_blocks, &job, block_rows);

@@ -81,6 +81,17 @@ TEST(bf16_heads_far_outside_f16s_range_work) {
             }
 }
 
+/* On Hopper a thread block then takes several blocks of rows, of which some see no key. */
+TEST_ON(ON_GPUS, a_prompt_may_have_more_blocks_than_a_gpu_runs_at_once) {
+    for (size_t pair = 2; pair < COUNT(dtype_pairs); pair++)
+        CASE("dtypes %zu", pair) {
+            attention_call call =
+                new_call(pair, (head_sizes){32, 8, pair == 2 ? 64 : 128}, 1200, 300);
+            call.options.causal = true;
+            check(&call);
+        }
+}
+
 static void fill_rows(array *a, int64_t first, int64_t count, double value) {
     for (int64_t r = 0; r < count * a->shape.sizes[1]; r++)
         fill_row(a, first * a->shape.sizes[1] + r, value);

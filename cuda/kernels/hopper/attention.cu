@@ -3,6 +3,9 @@
 // One warp group copies tiles of keys and values into a ring. It uses cp.async and not TMA, to put
 // zeros in place of the rows that aren't the sequence's. Two more groups hold 64 rows each and take
 // turns at the tensor cores, so that one's softmax runs under the other's products.
+//
+// Where the work can be dealt out evenly, a thread block takes several blocks of rows, and the
+// next one's queries and first keys arrive while it finishes the last.
 #include "kernels/hopper/wgmma.cuh"
 #include "kernels/mma/instructions.cuh"
 #include "kernels/transformer/row_block.cuh"
@@ -12,12 +15,14 @@ namespace {
 constexpr int KEYS = 128, STAGES = 6;
 constexpr int GROUP = 4 * WARP, CONSUMERS = 2 * GROUP, THREADS = CONSUMERS + GROUP;
 constexpr int PANEL_BYTES = KEYS * ROW_BYTES; // BOX_SIDE elements of each key
+constexpr int QUERY_STAGE = STAGES; // outside the ring
+static_assert(QV_HOPPER_BLOCK_ROWS == KEYS);
 using Block = RowBlock<QV_HOPPER_BLOCK_ROWS>;
 
 template <int WIDTH>
 struct Shared {
-    alignas(1024) uint8_t tiles[STAGES][WIDTH / BOX_SIDE][PANEL_BYTES];
-    uint64_t filled[STAGES], drained[STAGES];
+    alignas(1024) uint8_t tiles[QUERY_STAGE + 1][WIDTH / BOX_SIDE][PANEL_BYTES];
+    uint64_t filled[QUERY_STAGE + 1], drained[QUERY_STAGE + 1];
 };
 
 // Keys take the even stages, and their values the next ones.
@@ -25,43 +30,94 @@ struct Stage {
     int index;
     uint32_t parity = 0;
 
-    [[maybe_unused]] DEVICE void advance() {
-        if ((index += 2) < STAGES) return;
-        index -= STAGES;
+    template <int RING = STAGES> // so that targets without the kernel don't warn of an unused one
+    DEVICE void advance() {
+        if ((index += 2) < RING) return;
+        index -= RING;
         parity ^= 1;
+    }
+};
+
+// A producer's part in filling a stage: 16 bytes of every ROWS_A_PASS'th row.
+template <int WIDTH>
+struct Filling {
+    static constexpr int CHUNKS = WIDTH / 8, ROWS_A_PASS = GROUP / CHUNKS;
+    const int row = threadIdx.x % GROUP / CHUNKS, chunk = threadIdx.x % CHUNKS;
+    uint32_t to, filled;
+
+    DEVICE Filling(Shared<WIDTH> &shared, Stage stage)
+        : to(shared_address(shared.tiles[stage.index][chunk / 8]) + row * ROW_BYTES +
+             (chunk ^ row) % 8 * 16),
+          filled(shared_address(&shared.filled[stage.index])) {
+        barrier_wait(shared_address(&shared.drained[stage.index]), stage.parity ^ 1);
+    }
+
+    DEVICE void end() const {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(filled)
+                     : "memory");
     }
 };
 
 template <class T, int WIDTH>
 DEVICE void copy_tile(const Block &block, const qv_heads &cache, int first, Shared<WIDTH> &shared,
                       Stage &stage) {
-    constexpr int CHUNKS = WIDTH / 8, ROWS_A_PASS = GROUP / CHUNKS;
-    const int row = threadIdx.x % GROUP / CHUNKS, chunk = threadIdx.x % CHUNKS;
+    const Filling<WIDTH> own(shared, stage);
     const T *from =
-        head_at<T>(cache, int64_t(block.sequence.first_key) + first + row, block.kv_head) +
-        8 * chunk;
-    const uint32_t to = shared_address(shared.tiles[stage.index][chunk / 8]) + row * ROW_BYTES +
-                        (chunk ^ row) % 8 * 16;
-    const bool in_head = 8 * chunk < block.args.head_size;
-    barrier_wait(shared_address(&shared.drained[stage.index]), stage.parity ^ 1);
+        head_at<T>(cache, int64_t(block.sequence.first_key) + first + own.row, block.kv_head) +
+        8 * own.chunk;
+    const bool in_head = 8 * own.chunk < block.args.head_size;
 #pragma unroll
-    for (int down = 0; down < KEYS; down += ROWS_A_PASS, from += ROWS_A_PASS * cache.row_stride)
-        start_copy(to + down * ROW_BYTES, from, in_head & block.needs(first + down + row));
-    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(
-                     shared_address(&shared.filled[stage.index]))
-                 : "memory");
+    for (int down = 0; down < KEYS;
+         down += own.ROWS_A_PASS, from += own.ROWS_A_PASS * cache.row_stride)
+        start_copy(own.to + down * ROW_BYTES, from, in_head & block.needs(first + down + own.row));
+    own.end();
     stage.advance();
 }
 
 template <class T, int WIDTH>
-DEVICE void produce(const Block &block, Shared<WIDTH> &shared) {
-    Stage keys{0}, values{1};
-    for (int first = block.first_key<KEYS>(), left = block.tiles<KEYS>(); left > 0;
-         left--, first += KEYS) {
-        copy_tile<T>(block, block.args.k, first, shared, keys);
-        copy_tile<T>(block, block.args.v, first, shared, values);
+DEVICE void copy_queries(const Block &block, Shared<WIDTH> &shared, Stage &stage) {
+    const Filling<WIDTH> own(shared, stage);
+#pragma unroll 4
+    for (int down = 0; down < KEYS; down += own.ROWS_A_PASS)
+        start_copy(own.to + down * ROW_BYTES, block.q_of<T>(own.row + down) + 8 * own.chunk,
+                   8 * own.chunk < block.args.head_size);
+    own.end();
+    stage.parity ^= 1;
+}
+
+// Calls body(block) for this thread block's share of the row blocks. Every second round is dealt
+// backwards, which evens out the shares when the longest come first.
+template <class Body>
+DEVICE void for_each_block(const qv_prompt_job &job, Body body) {
+    const uint32_t count = uint32_t(job.blocks * job.args.kv_heads);
+#pragma unroll 1
+    for (uint32_t first = 0, own = blockIdx.x; first + own < count;
+         first += gridDim.x, own = gridDim.x - 1 - own) {
+        const Block block(job, first + own);
+        if (block.rows > 0) body(block);
     }
+}
+
+template <class T, int WIDTH>
+DEVICE void produce(const qv_prompt_job &job, Shared<WIDTH> &shared) {
+    Stage queries{QUERY_STAGE}, keys{0}, values{1};
+    for_each_block(job, [&](const Block &block) {
+        copy_queries<T>(block, shared, queries);
+        for (int first = block.first_key<KEYS>(), left = block.tiles<KEYS>(); left > 0;
+             left--, first += KEYS) {
+            copy_tile<T>(block, job.args.k, first, shared, keys);
+            copy_tile<T>(block, job.args.v, first, shared, values);
+        }
+    });
     asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+[[maybe_unused]] DEVICE void wait_for_turn(int group) {
+    asm volatile("barrier.sync %0, %1;" ::"r"(1 + group), "n"(CONSUMERS) : "memory");
+}
+
+[[maybe_unused]] DEVICE void pass_turn(int group) {
+    asm volatile("barrier.arrive %0, %1;" ::"r"(2 - group), "n"(CONSUMERS) : "memory");
 }
 
 template <class T, int WIDTH>
@@ -71,15 +127,7 @@ struct Consumer {
     Rows &rows;
     float (&scores)[KEYS / 2];
     int group;
-    Stage keys{0}, values{1};
-
-    DEVICE void wait_for_turn() const {
-        asm volatile("barrier.sync %0, %1;" ::"r"(1 + group), "n"(CONSUMERS) : "memory");
-    }
-
-    DEVICE void pass_turn() const {
-        asm volatile("barrier.arrive %0, %1;" ::"r"(2 - group), "n"(CONSUMERS) : "memory");
-    }
+    Stage &keys, &values;
 
     DEVICE void wait_for(const Stage &stage) const {
         barrier_wait(shared_address(&shared.filled[stage.index]), stage.parity);
@@ -88,6 +136,18 @@ struct Consumer {
     DEVICE void release(Stage &stage) const {
         if (threadIdx.x % WARP == 0) barrier_arrive(shared_address(&shared.drained[stage.index]));
         stage.advance();
+    }
+
+    DEVICE void take_queries(Stage &stage) {
+        const uint32_t lane = threadIdx.x % WARP, row = threadIdx.x / WARP * 16 + lane % 16;
+        wait_for(stage);
+#pragma unroll
+        for (int step = 0; step < Rows::HEAD_STEPS; step++)
+            load_matrices(rows.q[step], shared_address(shared.tiles[QUERY_STAGE][step / 4]) +
+                                            row * ROW_BYTES + ((2 * step + lane / 16) ^ row) % 8 * 16);
+        __syncwarp();
+        if (lane == 0) barrier_arrive(shared_address(&shared.drained[QUERY_STAGE]));
+        stage.parity ^= 1;
     }
 
     DEVICE void start_scores() {
@@ -129,12 +189,11 @@ struct Consumer {
 
     // Each round starts a tile's scores together with the values of the tile before.
     DEVICE void run(int first, int tiles) {
-        if (group == 1) pass_turn();
         wait_for(keys);
         publish_to_tma();
-        wait_for_turn();
+        wait_for_turn(group);
         start_scores();
-        pass_turn();
+        pass_turn(group);
         finish_scores<0>(first);
         rows.take_weights(scores);
 #pragma unroll 1
@@ -142,10 +201,10 @@ struct Consumer {
             wait_for(values);
             wait_for(keys);
             publish_to_tma();
-            wait_for_turn();
+            wait_for_turn(group);
             start_scores();
             start_values();
-            pass_turn();
+            pass_turn(group);
             finish_scores<1>(first += KEYS);
             finish_values();
             rows.take_weights(scores);
@@ -154,7 +213,6 @@ struct Consumer {
         publish_to_tma();
         start_values();
         finish_values();
-        if (group == 0) wait_for_turn(); // uses up the other group's last pass
     }
 };
 
@@ -164,34 +222,39 @@ __global__ void __launch_bounds__(THREADS, 1)
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) uint8_t bytes[];
     auto &shared = *reinterpret_cast<Shared<WIDTH> *>(bytes);
-    if (threadIdx.x < STAGES) {
+    if (threadIdx.x <= QUERY_STAGE) {
         barrier_init(shared_address(&shared.filled[threadIdx.x]), GROUP);
         barrier_init(shared_address(&shared.drained[threadIdx.x]), CONSUMERS / WARP);
     }
     __syncthreads();
     let_next_kernel_start();
     wait_for_previous_kernel();
-    const Block block(job);
-    if (block.rows == 0) return;
     const int group = __shfl_sync(ALL_LANES, threadIdx.x / GROUP, 0);
     if (group == CONSUMERS / GROUP) {
         shrink_registers<40>();
-        produce<T>(block, shared);
+        produce<T>(job, shared);
     } else {
         grow_registers<232>();
-        typename Consumer<T, WIDTH>::Rows rows(block, threadIdx.x / WARP);
-        float scores[KEYS / 2] = {};
-        Consumer<T, WIDTH> consumer{shared, rows, scores, group};
-        if (block.tiles<KEYS>() > 0) consumer.run(block.first_key<KEYS>(), block.tiles<KEYS>());
-        rows.write(job.y_is_aligned);
+        Stage queries{QUERY_STAGE}, keys{0}, values{1};
+        if (group == 1) pass_turn(group);
+        for_each_block(job, [&](const Block &block) {
+            typename Consumer<T, WIDTH>::Rows rows(block, threadIdx.x / WARP);
+            float scores[KEYS / 2] = {};
+            Consumer<T, WIDTH> consumer{shared, rows, scores, group, keys, values};
+            consumer.take_queries(queries);
+            if (block.tiles<KEYS>() > 0) consumer.run(block.first_key<KEYS>(), block.tiles<KEYS>());
+            rows.write(job.y_is_aligned);
+        });
+        if (group == 0) wait_for_turn(group); // uses up the other group's last pass
     }
 #endif
 }
 
 template <class T, int WIDTH>
 cudaError_t launch_width(const qv_gpu *gpu, const qv_prompt_job &job) {
-    return launch(gpu, {row_block_grid(job), THREADS, sizeof(Shared<WIDTH>), true},
-                  hopper_prompt<T, WIDTH>, job);
+    const unsigned blocks = row_block_grid(job).x;
+    const unsigned grid = job.longest_first ? min(blocks, unsigned(gpu->sm_count)) : blocks;
+    return launch(gpu, {grid, THREADS, sizeof(Shared<WIDTH>), true}, hopper_prompt<T, WIDTH>, job);
 }
 
 } // namespace

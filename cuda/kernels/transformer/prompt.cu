@@ -114,6 +114,7 @@ __global__ void __launch_bounds__(MMA_THREADS)
         int first = block.template first_key<KEYS>(), left = block.template tiles<KEYS>();
         if (left > 0) keys.start_loading(block, job.args.k, first);
         Rows rows(block, threadIdx.x / WARP);
+        rows.load_queries();
         NarrowedRows<Rows> narrowed(rows);
         if constexpr (NARROWED) narrowed.narrow_queries();
         for (; left > 0; left--, first += KEYS) {

@@ -14,15 +14,17 @@ struct RowBlock {
     qv_row_range any, all; // the keys that some row sees, and that all do
 
     // A sequence's last blocks come first, as they see the most keys.
-    DEVICE explicit RowBlock(const qv_prompt_job &job) : args(job.args) {
-        const uint32_t number = blockIdx.x / uint32_t(args.kv_heads),
-                       most = uint32_t(job.most_blocks);
+    DEVICE explicit RowBlock(const qv_prompt_job &job, uint32_t index = blockIdx.x)
+        : args(job.args) {
+        const uint32_t number = index / uint32_t(args.kv_heads), most = uint32_t(job.most_blocks);
+        const uint32_t sequences = uint32_t(args.sequence_count);
         const qv_block_place place =
-            job.places ? job.places[number]
-                       : qv_block_place{int32_t(number / most), int32_t(number % most)};
+            job.places          ? job.places[number]
+            : job.longest_first ? qv_block_place{int32_t(number % sequences), int32_t(number / sequences)}
+                                : qv_block_place{int32_t(number / most), int32_t(number % most)};
         if (place.sequence < 0) return;
         sequence = qv_sequence_at(&args, place.sequence);
-        kv_head = blockIdx.x % uint32_t(args.kv_heads);
+        kv_head = index % uint32_t(args.kv_heads);
         group = uint32_t(args.heads) / uint32_t(args.kv_heads);
         const int64_t count = int64_t(sequence.query_count) * group;
         const int64_t first = (ceil_div(count, ROWS) - 1 - place.from_end) * ROWS;
@@ -43,6 +45,11 @@ struct RowBlock {
 
     DEVICE int64_t head_of(int row) const {
         return kv_head * group + (first_head + min(row, rows - 1)) % group;
+    }
+
+    template <class T>
+    DEVICE const T *q_of(int row) const {
+        return head_at<T>(args.q, sequence.first_query + query_of(row), head_of(row));
     }
 
     // Tiles start at multiples of their size, so a row's bits don't depend on its block.
@@ -85,11 +92,15 @@ struct WarpRows {
 #pragma unroll
         for (float &sum : weighted) sum = 0.0f;
 #pragma unroll
+        for (int h = 0; h < 2; h++)
+            seen[h] = qv_visible_keys(&block.args, block.sequence, block.query_of(own_row + 8 * h));
+    }
+
+    DEVICE void load_queries() {
+#pragma unroll
         for (int h = 0; h < 2; h++) {
-            const int query = block.query_of(own_row + 8 * h);
-            const uint32_t *pairs = reinterpret_cast<const uint32_t *>(head_at<T>(
-                block.args.q, block.sequence.first_query + query, block.head_of(own_row + 8 * h)));
-            seen[h] = qv_visible_keys(&block.args, block.sequence, query);
+            const auto *pairs =
+                reinterpret_cast<const uint32_t *>(block.template q_of<T>(own_row + 8 * h));
 #pragma unroll
             for (int i = 0; i < WIDTH / 8; i++)
                 q[i / 2][i % 2 * 2 + h] =

@@ -61,6 +61,8 @@ class TiledBackward {
     static constexpr int WIDTH = Cores::WIDTH, OWN = Cores::OWN_ROWS, OTHER = Cores::OTHER_ROWS;
     static constexpr int THREADS = OWN / 16 * WARP, STAGES = Cores::STAGES;
     static constexpr bool KEYS = Rows::OF_KEYS, TURING = STAGES == 1;
+    // How many tiles load ahead. An asynchronous product may still be reading the tile before.
+    static constexpr int AHEAD = STAGES - 1 - Cores::ASYNCHRONOUS;
     using Scores = float[OTHER / 2];
     using Factors = uint32_t[OTHER / 16][4];
 
@@ -218,24 +220,28 @@ class TiledBackward {
 
         __syncthreads(); // the last sequence's tiles have been read
 #pragma unroll 1
-        for (int i = 1; i < STAGES; i++) load_ahead();
+        for (int i = AHEAD; i > 0; i--) load_ahead();
+        if constexpr (!TURING) wait_for_next_tile();
 #pragma unroll 1
         for (; remains(at); at.advance(heads)) {
-            if constexpr (TURING) {
-                __syncthreads();
-                load_ahead();
-            } else {
-                wait_for_copy_groups<STAGES - 2>();
-                Cores::publish_tiles();
-            }
-            __syncthreads();
             const bool meets = at.first < of_team.end && at.first > of_team.begin - OTHER;
-            if (!TURING && !(Cores::ASYNCHRONOUS && meets)) load_ahead();
-            if (!meets) continue;
-            add_tile(at, met, [&] {
-                if constexpr (Cores::ASYNCHRONOUS) load_ahead();
-            });
+            if (!(Cores::ASYNCHRONOUS && meets)) load_ahead();
+            if constexpr (TURING) __syncthreads();
+            if (meets) {
+                add_tile(at, met, [&] {
+                    if constexpr (Cores::ASYNCHRONOUS) load_ahead();
+                });
+            } else {
+                wait_for_next_tile();
+            }
         }
+    }
+
+    // Teams get here by different paths, which __syncthreads doesn't allow.
+    static DEVICE void wait_for_next_tile() {
+        if constexpr (!TURING) wait_for_copy_groups<AHEAD - 1>();
+        Cores::publish_tiles();
+        asm volatile("barrier.sync 1, %0;" ::"n"(THREADS) : "memory");
     }
 
     // Of the queries in sums 2 pair and 2 pair + 1.
@@ -283,6 +289,7 @@ class TiledBackward {
                              weights[2 * i + 1] * (slopes[2 * i + 1] - offsets.y));
         }
         Cores::add_rows(totals[0], packed_slopes, other(0));
+        wait_for_next_tile();
         Cores::template finish<0>(totals[0]);
         if constexpr (KEYS) Cores::template finish<0>(totals[1]);
     }
