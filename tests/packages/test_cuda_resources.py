@@ -45,10 +45,14 @@ def test_kernels_fit_in_shared_memory_and_hardly_spill(kernels, target):
     def stack_limit(kernel):
         return MORE_STACK_BYTES.get(re.match(r"\w+", kernel.name)[0], USUAL_STACK_BYTES)
 
-    # Turing's variant of the product runs elsewhere only in tests.
-    used = [k for k in kernels[target] if target == "sm_75" or not is_turing_product(k)]
+    # Turing's variants run elsewhere only in tests.
+    used = [k for k in kernels[target] if target == "sm_75" or not is_for_turing(k)]
     assert [k for k in used if k.shared > STATIC_SHARED_BYTES or k.local] == []
     assert [k for k in used if k.stack > stack_limit(k)] == []
+
+
+def is_for_turing(kernel):
+    return is_turing_product(kernel) or re.match(r"mma_attention_backward<.*true>", kernel.name)
 
 
 def is_turing_product(kernel):
