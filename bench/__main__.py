@@ -20,7 +20,7 @@ SUITES = (
     *("cpu-int8", "cpu-optim", "cpu-mlp", "cpu-growth", "cpu-decode", "cpu-model", "cpu-experts"),
     *("gpu-int8", "gpu-rotated", "gpu-model", "gpu-llama", "gpu-lora", "gpu-optim", "gpu-mlp"),
     *("cpu-fine-tune", "gpu-experts", "gpu-fused", "gpu-backward", "gpu-generations"),
-    *("web", "quality"),
+    *("gpu-fourbit", "web", "quality"),
 )
 
 

@@ -46,17 +46,16 @@ class Weights:
         self._copies = min(max(needed, 2), 64)
         self._layers: dict[object, list[Layer]] = {}
 
-    def layers(self, make: Callable[[torch.Tensor], Layer]) -> list[Layer]:
-        """A peer's layers, made once."""
+    def layers(self, make: Callable[[torch.Tensor], Layer], value_bytes: float = 1) -> list[Layer]:
+        """A peer's layers, made once. `value_bytes` is what they keep of each weight."""
         if make not in self._layers:
-            value_bytes = self.weight.element_size() if make is _float_linear else 1
             copies = math.ceil(self._copies / value_bytes)
             self._layers[make] = [make(self.weight) for _ in range(copies)]
         return self._layers[make]
 
     def floats(self) -> list[Layer]:
         """PyTorch's layers."""
-        return self.layers(_float_linear)
+        return self.layers(_float_linear, self.weight.element_size())
 
     def int8(self, mode: Mode = "auto", backward: Backward = "float") -> list[Layer]:
         """Quaver's layers, with threshold 6."""
@@ -75,6 +74,10 @@ class Weights:
         """Quaver's layers in the rotated format."""
         return self.layers(_rotated_linear)
 
+    def nf4(self) -> list[Layer]:
+        """Quaver's layers in NF4, with blocks of 64 and nested scales."""
+        return self.layers(_nf4_linear, 0.5)
+
     def output(self, x: torch.Tensor) -> torch.Tensor:
         """The float64 product with the unquantized weight."""
         return x.double() @ self.weight.double().t()
@@ -90,6 +93,16 @@ def _float_linear(weight: torch.Tensor) -> Layer:
 
 def _rotated_linear(weight: torch.Tensor) -> Layer:
     return qt.Int8Linear.from_float(_as_module(weight), format="int8_rotated")
+
+
+def _nf4_linear(weight: torch.Tensor) -> Layer:
+    return qt.Int8Linear.from_float(_as_module(weight), format="nf4", nested=True)
+
+
+def both_passes(layer: Layer, x: torch.Tensor, grad_y: torch.Tensor) -> torch.Tensor:
+    """The layer's forward pass, and then the gradient of `x`."""
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(layer(x), x, grad_y)[0]
 
 
 def forward_calls(layers: Sequence[Layer], x: torch.Tensor) -> list[Callable[[], torch.Tensor]]:

@@ -72,6 +72,15 @@ def bitsandbytes_linear(weight: torch.Tensor, bias: torch.Tensor | None = None) 
     return module.eval()
 
 
+def bitsandbytes_nf4_linear(weight: torch.Tensor) -> torch.nn.Module:
+    """Linear4bit in NF4 with nested scales, computing in the weight's dtype."""
+    nn = bitsandbytes().nn
+    layer = nn.Linear4bit(*weight.shape[::-1], False, weight.dtype, device="meta")
+    layer.weight = nn.Params4bit(weight.detach(), compress_statistics=True, quant_type="nf4")
+    module: torch.nn.Module = layer.to(weight.device)  # the move quantizes
+    return module
+
+
 def swap_in_bitsandbytes(model: torch.nn.Module) -> None:
     """Replaces every nn.Linear below `model`."""
     for parent in list(model.modules()):

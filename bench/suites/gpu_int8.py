@@ -10,7 +10,7 @@ import torch
 from bench import peers
 from bench.case import Case, Result, Row, Settings, cost, speedup
 from bench.gpu_shapes import BASELINE, LARGE, forward_graph, on_each_shape, weights_of
-from bench.linear import BACKWARDS, ERROR_LIMIT, Weights, forward_calls, standard_input
+from bench.linear import BACKWARDS, ERROR_LIMIT, Weights, both_passes, forward_calls, standard_input
 from bench.peers import Layer
 from bench.timing import Contender, replayed, rotating
 from quaver import Mode
@@ -51,11 +51,6 @@ def _forward(settings: Settings, dtype: torch.dtype, rows: int, outliers: int) -
     yield from lineup.absences()
 
 
-def _both_passes(layer: Layer, x: torch.Tensor, grad_y: torch.Tensor) -> torch.Tensor:
-    x = x.detach().requires_grad_()
-    return torch.autograd.grad(layer(x), x, grad_y)[0]
-
-
 def _backward(settings: Settings, dtype: torch.dtype) -> Iterator[Row]:
     def enter(weights: Weights) -> dict[str, Contender]:
         x = standard_input(settings.size(4096), weights.weight)
@@ -64,7 +59,7 @@ def _backward(settings: Settings, dtype: torch.dtype) -> Iterator[Row]:
         layers = {BASELINE: weights.floats()}
         layers |= {kind: weights.int8(backward=kind) for kind in BACKWARDS}
         return {
-            name: replayed([partial(_both_passes, layer, x, grad_y) for layer in each], reference)
+            name: replayed([partial(both_passes, layer, x, grad_y) for layer in each], reference)
             for name, each in layers.items()
         }
 

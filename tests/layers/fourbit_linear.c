@@ -10,8 +10,12 @@ static qv_weight_spec any_spec(int64_t n, int64_t k) {
     return fourbit_spec(format, n, k, block_size, one_in(2));
 }
 
+static bool rounds_to_integers(const qv_int8_options *options) {
+    return options->mode == QV_INT8_AUTO && !target.cuda;
+}
+
 static bool is_widened(int64_t m, const array *weight, const qv_int8_options *options) {
-    return options->mode == QV_INT8_AUTO && m > 16 && weight->rows >= 128 && weight->columns >= 128;
+    return rounds_to_integers(options) && m > 16 && weight->rows >= 128 && weight->columns >= 128;
 }
 
 /* With few rows, each operand is off by half a step of its 16-bit integers. */
@@ -20,7 +24,7 @@ static estimate estimate_z(const array *x, const fourbit *weight, const array *b
     const array *values = fourbit_values(weight);
     const int64_t k = x->columns;
     const estimate a = exactly_known(to_matrix(x)), b = exactly_known(to_matrix(values));
-    if (options->mode == QV_INT8_AUTO && x->rows <= 16 && k >= 128 && k % 32 == 0) {
+    if (rounds_to_integers(options) && x->rows <= 16 && k >= 128 && k % 32 == 0) {
         for (int64_t row = 0; row < x->rows; row++) {
             double largest = 0;
             for (int64_t i = 0; i < k; i++) largest = fmax(largest, fabs(get(x, row * k + i)));
@@ -91,6 +95,113 @@ TEST(each_kernel_follows_its_formula) {
             }
 }
 
+/* Each tile of rows, and the rows around it; depths that end within a span, or take several turns
+ * or blocks; and outputs that end within a tile, or take several rounds. */
+static const layer_size gpu_sizes[] = {
+    {1, 32, 2},      {1, 4352, 330},    {2, 8992, 70},    {4, 96, 9000},    {3, 2304, 9100},
+    {8, 1120, 520},  {9, 2048, 258},    {16, 4128, 136},  {17, 64, 17000},  {32, 1056, 200},
+    {33, 2560, 132}, {64, 1024, 392},   {65, 800, 260},   {128, 2048, 128}, {129, 544, 262},
+    {256, 1280, 72}, {300, 256, 520},   {1100, 288, 264}, {2100, 64, 136},  {8, 2816, 96},
+    {1, 64, 70000},  {1000, 1056, 8440}};
+
+/* x repeats after a few rows, which keeps the reference small. */
+static void check_on_gpu(layer_size size, qv_dtype dtype, qv_activation activation) {
+    const fourbit weight = random_fourbit(any_spec(size.n, size.k));
+    const array *few = gaussian(dtype, SHAPE(size.m < 7 ? size.m : 7, size.k), 1);
+    array *x = repeated(few, SHAPE(size.m, size.k));
+    array *bias = gaussian(draw_float_type(), SHAPE(size.n), 0.5);
+    qv_int8_options options = qv_int8_defaults();
+    options.activation = activation;
+    const saved_kind saved = activation && one_in(2) ? SAVE_Z : SAVE_NOTHING;
+    const layer_output output = new_layer_output(x, size.n, activation, saved);
+    RUN(qv_int8_linear(context, in(x), borrow_fourbit(&weight), in(bias), &options, out(output.y),
+                       out(output.saved)));
+    expect_layer_output(output, estimate_z(few, &weight, bias, &options).value, activation);
+}
+
+TEST_ON(ON_GPUS, tensor_cores_take_every_edge_of_their_tiles) {
+    static const qv_activation activations[] = {QV_ACTIVATION_NONE, QV_ACTIVATION_GELU,
+                                                QV_ACTIVATION_SWIGLU};
+    for (size_t i = 0; i < COUNT(gpu_sizes); i++)
+        for (size_t j = 0; j < COUNT(activations); j++) {
+            const layer_size size = gpu_sizes[i];
+            if (size.n * size.k > 1 << 22 && (target.small || j == 1)) continue;
+            CASE("m=%d k=%d n=%d %s", (int)size.m, (int)size.k, (int)size.n,
+                 activation_name(activations[j])) {
+                check_on_gpu(size, (i + j) % 2 ? QV_F16 : QV_BF16, activations[j]);
+            }
+        }
+}
+
+/* On Hopper, these take one and two tiles a block. */
+TEST_ON(ON_GPUS, the_gradient_of_many_rows_ends_within_its_tiles) {
+    static const layer_size large[] = {{500, 8416, 520}, {1000, 8416, 1064}};
+    for (size_t i = 0; i < COUNT(large) - target.small; i++)
+        CASE("m=%d", (int)large[i].m) {
+            const layer_size size = large[i];
+            const fourbit weight = random_fourbit(any_spec(size.n, size.k));
+            const array *few = gaussian(i ? QV_BF16 : QV_F16, SHAPE(7, size.n), 1);
+            array *grad_x = zeros(few->dtype, SHAPE(size.m, size.k));
+            RUN(qv_int8_linear_backward_input(context, in(repeated(few, SHAPE(size.m, size.n))),
+                                              borrow_fourbit(&weight), NULL, out(grad_x)));
+            const matrix values = to_matrix(fourbit_values(&weight));
+            expect_close("grad_x", grad_x, times_transpose(to_matrix(few), transpose(values)));
+        }
+}
+
+/* A block with one head, which is the way to a layer's norm and residual. */
+static void check_block(int64_t rows, int64_t width, int64_t hidden, qv_dtype dtype) {
+    enum { HEAD = 64 };
+    const int64_t shapes[QV_BLOCK_LAYERS][2] = {{HEAD, width},  {HEAD, width},   {HEAD, width},
+                                                {width, HEAD},  {hidden, width}, {hidden, width},
+                                                {width, hidden}};
+    qv_block_layer layers[2][QV_BLOCK_LAYERS];
+    for (int i = 0; i < QV_BLOCK_LAYERS; i++) {
+        const fourbit weight = random_fourbit(any_spec(shapes[i][0], shapes[i][1]));
+        array *rounded = zeros(dtype, SHAPE(shapes[i][0], shapes[i][1]));
+        RUN(qv_int8_weight_dequantize(context, borrow_fourbit(&weight), out(rounded)));
+        layers[0][i] = (qv_block_layer){sizeof(qv_block_layer), .weight = borrow_fourbit(&weight)};
+        layers[1][i] = (qv_block_layer){sizeof(qv_block_layer), .matrix = in(rounded)};
+    }
+    /* Gains that keep the products near 1, beside which x is small. */
+    const double gain = 30 / sqrt((double)width);
+    array *gains = uniform(draw_float_type(), SHAPE(width), gain / 2, gain * 1.5);
+    array *x = gaussian(dtype, SHAPE(rows, width), 0.1), *y[2] = {zeros_like(x), zeros_like(x)};
+    array *positions = zeros(QV_I32, SHAPE(rows)), *frequencies = zeros(QV_F32, SHAPE(HEAD / 2));
+    const double table[] = {0, (double)rows, 0, (double)rows};
+    array *sequences = from_doubles(QV_I32, SHAPE(1, 4), table);
+    for (int i = 0; i < 2; i++)
+        RUN(qv_decoder_block(context, in(x), layers[i], QV_BLOCK_LAYERS, in(gains), in(gains), NULL,
+                             NULL, in(positions), in(frequencies), in(sequences), NULL, NULL, NULL,
+                             NULL, out(y[i]), NULL));
+    expect_within("y", y[0], to_matrix(y[1]), 3 * error_bound(dtype));
+}
+
+TEST_ON(ON_GPUS, a_block_gives_what_its_decoded_weights_give) {
+    static const layer_size blocks[] = {{1, 4096, 96},    {1, 8480, 32},     {1, 16640, 32},
+                                        {3, 288, 96},     {4, 4096, 64},     {20, 512, 1024},
+                                        {200, 544, 1024}, {1000, 8416, 1056}};
+    for (size_t i = 0; i < COUNT(blocks) - target.small; i++)
+        CASE("%d rows of %d", (int)blocks[i].m, (int)blocks[i].k) {
+            check_block(blocks[i].m, blocks[i].k, blocks[i].n, i % 2 ? QV_F16 : QV_BF16);
+        }
+}
+
+TEST(a_relu_saves_its_mask) {
+    const fourbit weight = random_fourbit(any_spec(70, 96));
+    qv_int8_options options = qv_int8_defaults();
+    options.mode = QV_INT8_WEIGHT_ONLY;
+    options.activation = QV_ACTIVATION_RELU;
+    EACH_FLOAT(dtype) {
+        array *x = gaussian(dtype, SHAPE(3 + 20 * (int64_t)dtype, 96), 1);
+        const layer_output output = new_layer_output(x, 70, options.activation, SAVE_MASK);
+        RUN(qv_int8_linear(context, in(x), borrow_fourbit(&weight), NULL, &options, out(output.y),
+                           out(output.saved)));
+        expect_layer_output(output, estimate_z(x, &weight, NULL, &options).value,
+                            options.activation);
+    }
+}
+
 PROPERTY(fourbit_layers, "int8_linear int8_linear_backward_input") {
     drawn_layer size = draw_layer();
     if (one_in(2)) size.k = 128 + 32 * draw_choice("runs of 32", 8);
@@ -123,7 +234,7 @@ TEST(the_largest_sums_fit_and_a_nan_stays_in_its_row_and_column) {
     const fourbit weight = blank_fourbit(fourbit_spec(QV_FORMAT_NF4, 4, 160, 32, false));
     for (int64_t i = 0; i < 20; i++) set(weight.parts[1], i, i == 5 ? NAN : 1);
     array *x = filled(QV_F32, SHAPE(4, 160), -1e30);
-    set(x, 160 + 159, INFINITY);
+    set(x, 160 + 159, target.cuda ? NAN : INFINITY); /* a float product keeps an infinity */
     fill_row(x, 2, 0);
     fill_row(x, 3, 1e-30);
     const array *y = run_layer(x, &weight);
@@ -163,7 +274,21 @@ TEST(the_mlp_and_its_gradient_take_four_bits) {
     expect_close("grad_x", grad_x, times_transpose(grad_z, transpose(w1)));
 }
 
-TEST(no_kernel_makes_a_float_copy_of_the_weight) {
+TEST_ON(ON_GPUS, small_batches_make_no_float_copy_of_the_weight) {
+    enum { N = 2048, K = 2048 };
+    const fourbit weight = blank_fourbit(fourbit_spec(QV_FORMAT_NF4, N, K, 64, true));
+    const qv_weight *handle = borrow_fourbit(&weight);
+    allocations *counter = count_allocations();
+    EACH_FLOAT(dtype)
+        for (int64_t m = 1; m <= 32; m += 31) {
+            array *x = zeros(dtype, SHAPE(m, K)), *y = zeros_like(x);
+            RUN(qv_int8_linear(context, in(x), handle, NULL, NULL, out(y), NULL));
+            RUN(qv_int8_linear_backward_input(context, in(x), handle, NULL, out(y)));
+        }
+    CHECK(counter->peak_bytes < N * K / 2);
+}
+
+TEST_ON(ON_CPU_TIERS, no_kernel_makes_a_float_copy_of_the_weight) {
     enum { N = 2048, K = 2048 };
     const fourbit weight = blank_fourbit(fourbit_spec(QV_FORMAT_NF4, N, K, 64, true));
     const qv_weight *handle = borrow_fourbit(&weight);

@@ -62,7 +62,7 @@ static const tiny_model *decoded_from_four_bits(const tiny_model *tiny, qv_forma
     return copy;
 }
 
-TEST_ON(ON_CPU_TIERS, four_bit_models_give_the_references_logits) {
+TEST(four_bit_models_give_the_references_logits) {
     const tiny_design designs[] = {
         tiny_llama, tiny_qwen2, tiny_qwen3, {"llama", 1, 10, 0, true, 0}};
     for (size_t i = 0; i < COUNT(designs); i++)
@@ -70,10 +70,14 @@ TEST_ON(ON_CPU_TIERS, four_bit_models_give_the_references_logits) {
             const qv_format format = i == 1 ? QV_FORMAT_FP4 : QV_FORMAT_NF4;
             const tiny_model *tiny = draw_model(designs[i], (qv_dtype)(i % 3));
             const qv_model *model = load_folder(&tiny->folder, qv_format_describe(format)->name);
-            const int32_t count = 21, *ids = random_ids(count);
-            /* The cache is f16. */
-            expect_within("logits", logits_of(model, ids, count),
-                          reference_logits(decoded_from_four_bits(tiny, format), ids, count), 3e-3);
+            const tiny_model *reference = decoded_from_four_bits(tiny, format);
+            /* A CPU computes in f32, with an f16 cache. */
+            const double bound = target.cuda ? 3 * error_bound(describe_model(model).dtype) : 3e-3;
+            for (int32_t count = target.cuda ? 3 : 21; count <= 21; count += 18) {
+                const int32_t *ids = random_ids(count);
+                expect_within("logits", logits_of(model, ids, count),
+                              reference_logits(reference, ids, count), bound);
+            }
         }
 }
 

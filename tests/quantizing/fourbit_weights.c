@@ -123,6 +123,37 @@ TEST(unchanged_blocks_keep_their_codes_and_new_ones_take_the_nearest) {
     }
 }
 
+static fourbit encode_on_host(qv_weight_spec spec, const array *matrix, const fourbit *previous) {
+    fourbit made = blank_fourbit(spec), old = *previous;
+    for (int i = 0; i < QV_MAX_WEIGHT_PARTS && made.parts[i]; i++) {
+        on_device(made.parts[i], QV_DEVICE_CPU);
+        old.parts[i] = on_device(copy_of(old.parts[i]), QV_DEVICE_CPU);
+    }
+    const qv_quantize_into_options options = {.size = sizeof options, .seed = 5};
+    MUST(qv_weight_quantize_into(context, in(on_device(copy_of(matrix), QV_DEVICE_CPU)),
+                                 borrow_fourbit(&old), &options, borrow_fourbit(&made)));
+    for (int i = 0; i < QV_MAX_WEIGHT_PARTS && made.parts[i]; i++) fetch(made.parts[i]);
+    return made;
+}
+
+TEST_ON(ON_GPUS, a_changed_weight_gets_the_cpus_codes) {
+    const shape sizes = SHAPE(131, 533);
+    EACH_FOURBIT(format)
+    EACH_NESTING(nested)
+    EACH_FLOAT(dtype) {
+        const qv_weight_spec spec = fourbit_spec(format, 131, 533, 32 << 2 * dtype, nested);
+        const fourbit old = encode_fourbit(spec, gaussian(QV_F32, sizes, 0.02), NULL, 0);
+        array *change = gaussian(QV_F32, sizes, 0.0005);
+        for (int64_t i = 0; i < 9000; i++) set(change, i, i < 6000 ? 0 : 30 * get(change, i));
+        array *changed =
+            from_doubles(dtype, sizes, to_matrix(plus(fourbit_values(&old), change)).at);
+        const fourbit made = encode_fourbit(spec, changed, &old, 5);
+        const fourbit wanted = encode_on_host(spec, changed, &old);
+        for (int i = 0; i < QV_MAX_WEIGHT_PARTS; i++)
+            expect_same("a part", made.parts[i], wanted.parts[i]);
+    }
+}
+
 TEST(a_view_starts_with_a_block_and_is_written_only_if_it_shares_no_scale) {
     EACH_NESTING(nested) {
         const fourbit whole = random_fourbit(fourbit_spec(QV_FORMAT_NF4, 1100, 48, 32, nested));

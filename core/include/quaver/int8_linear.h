@@ -33,7 +33,7 @@ typedef enum qv_int8_backward {
 
 /* A format without outliers refuses a threshold or a mode other than the default, except that the
  * 4-bit ones take QV_INT8_WEIGHT_ONLY, which gives the float product of the decoded weight. By
- * default they round both operands: to 16 bits for up to 16 rows, and else to int8_rotated. */
+ * default a CPU rounds both operands: to 16 bits for up to 16 rows, and else to int8_rotated. */
 typedef struct qv_int8_options {
     size_t size;
     float threshold; /* an entry of x with abs >= this is an outlier; 0: none is */

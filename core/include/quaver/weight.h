@@ -21,8 +21,8 @@ typedef enum qv_format {
      * and quantizes its input too, which spreads outliers thin, so it has no threshold or mode. The
      * bits of a row of its output depend on that row alone, on every device. */
     QV_FORMAT_INT8_ROTATED,
-    /* bitsandbytes' two 4-bit formats, in its layout. They run only on the CPU. The flattened
-     * matrix is cut into blocks, which run across rows, and W = table[code] * scale (fourbit.h).
+    /* bitsandbytes' two 4-bit formats, in its layout. The flattened matrix is cut into blocks,
+     * which run across rows, and W = table[code] * scale, with the tables that fourbit.h gives.
      * The parts are "codes" (u8 [ceil(N K / 2), 1], a byte's high half first) and "scales" (f32
      * [blocks], each block's absmax). If the weight is nested, "scales" is u8, and a block's scale
      * is its entry of QV_CODE_BOOK_SIGNED times "nested_scales" (f32 [ceil(blocks / 256)]) plus

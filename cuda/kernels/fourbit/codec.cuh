@@ -13,10 +13,12 @@ struct StoredScale {
     uint32_t code;
 };
 
-DEVICE StoredScale load_scale(const qv_gpu_fourbit &weight, int64_t block) {
-    if (!weight.book) return {weight.parts.scales[block], 0};
-    return {weight.parts.scales[uint64_t(block) / QV_NESTED_BLOCKS],
-            weight.parts.scale_codes[block]};
+// A branch here would wait for the loads, so a weight without scale codes reads an unused byte.
+template <class Index>
+DEVICE StoredScale load_scale(const qv_gpu_fourbit &weight, Index block) {
+    static_assert(QV_NESTED_BLOCKS == 1 << 8);
+    const uint8_t *codes = weight.book ? weight.parts.scale_codes : weight.parts.codes;
+    return {weight.parts.scales[block >> (weight.book ? 8 : 0)], codes[weight.book ? block : 0]};
 }
 
 DEVICE float nested_scale(float book_entry, float factor, float offset) {

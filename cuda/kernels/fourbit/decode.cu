@@ -41,7 +41,7 @@ DEVICE void decode_words(const qv_gpu_fourbit &weight, const float *table, int64
 }
 
 template <class T>
-__global__ void __launch_bounds__(WARPS *WARP, 5) decode_window(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(WARPS *WARP, 4) decode_window(const __grid_constant__ Job job) {
     __shared__ float table[QV_FOURBIT_CODES];
     const qv_foreign_weight &weight = job.weight;
     const qv_window &window = job.window;

@@ -175,7 +175,6 @@ static qv_status keep_formats(const qv_contents *contents) {
     for (size_t i = 0; i < model->module_count; i++) {
         const qv_module *module = &model->modules[i];
         const qv_module_record *record = &contents->records[i];
-        if (qv_is_fourbit(record->format)) qv_leave_gpu_if_allowed(model);
         if (!record->listed || record->format == module->weight->format) continue;
         return QV_FAIL(QV_ERROR_FORMAT,
                        "%s%s is %s, beside a layer in %s; q, k and v need one format, and so do "
@@ -199,7 +198,6 @@ qv_status qv_settle_contents(qv_contents *contents) {
     }
     if (qv_is_fourbit(model->format)) {
         qv_choose_fourbit_layers(model);
-        qv_leave_gpu_if_allowed(model);
         return QV_OK;
     }
     for (size_t i = 0; i < model->parameter_count; i++) {
