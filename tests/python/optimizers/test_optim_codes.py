@@ -132,6 +132,49 @@ def test_partly_zeroed_state_moves_nothing(device, package, name):
         assert torch.equal(param[mask], before[mask]) and not torch.equal(param, before)
 
 
+@pytest.mark.parametrize("package", [optim, bnb.optim])
+def test_a_run_whose_every_state_tensor_was_zeroed_resumes(device, package):
+    ours, resumed = (package.Adam8bit(parameters([(SIZE,)], device)) for _ in range(2))
+    (param,) = train(ours, range(3))
+    for tensor in ours.state[param].values():
+        tensor.zero_()
+    train(ours, range(3))
+    resumed.param_groups[0]["params"][0].data.copy_(param)
+    resumed.load_state_dict(ours.state_dict())
+    copied = copy.deepcopy(ours)
+    moved, *same = (uneven_steps(each, [3]) for each in (ours, resumed, copied))
+    assert all_equal(same, [moved, moved])
+
+
+@pytest.mark.parametrize("kind", ADAMS)
+def test_moments_are_rewritten_by_their_own_qmaps(device, kind):
+    edited, untouched = (kind(parameters([(SIZE,)], device)) for _ in range(2))
+    for optimizer in edited, untouched:
+        train(optimizer, range(5))
+    (state,) = edited.state.values()
+    for n, factor in (1, 2), (2, 16):
+        codes, held = state[f"state{n}"], {"code": state[f"qmap{n}"], "blocksize": 256}
+        values = F.dequantize_blockwise(codes, absmax=state[f"absmax{n}"], **held) * factor
+        F.quantize_blockwise(values, absmax=state[f"absmax{n}"], out=codes, **held)
+        nested = F.quantize_blockwise(values, nested=True, **held)
+        assert error(F.dequantize_blockwise(*nested), values) < 0.03
+    moves = []
+    for optimizer in edited, untouched:
+        (param,) = optimizer.param_groups[0]["params"]
+        before, param.grad = param.detach().clone(), torch.zeros_like(param)
+        optimizer.step()
+        moves.append(param.detach() - before)
+    assert error(moves[0], moves[1] / 2) < 0.03
+
+
+def test_state_made_ahead_of_the_first_step_names_the_right_book(device):
+    early, usual = (bnb.optim.Adam8bit(parameters([(SIZE,)], device)) for _ in range(2))
+    (group,) = early.param_groups
+    early.init_state(group, group["params"][0], 0, 0)
+    first, second = (each.state[train(each, range(3))[0]] for each in (early, usual))
+    assert torch.equal(second_by_formula(first), second_by_formula(second))
+
+
 def test_a_run_goes_on_alike_on_the_other_device(device):
     on_host = optim.AdEMAMix8bit(parameters([(SIZE,)]))
     elsewhere = optim.AdEMAMix8bit(parameters([(SIZE,)], device))

@@ -4,7 +4,7 @@ import copy
 import inspect
 import itertools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -22,7 +22,7 @@ from quaver.torch._shards import is_distributed
 from quaver.torch.optim import _checkpoint, _codes, _torch_optim
 from quaver.torch.optim._front_end import FrontEnd
 from quaver.torch.optim._options import Group, Run, check_runs, defaults_of
-from quaver.torch.optim._state import State, completed
+from quaver.torch.optim._state import State, completed, step_book
 
 _ARGS = dict(
     optim_bits=32,
@@ -91,7 +91,9 @@ class Optimizer8bit(FrontEnd):
         if name not in engines.METHODS:
             name = "adam" if isinstance(self, Optimizer2State) else "lion"
         run = engines.run_from(name, self.get_config(gindex, pindex, group), [p])
-        self.state[p].update(completed({"step": 0}, p, run, ops.code_book))
+        # A subclass's own step may encode by these books, and expects bitsandbytes'.
+        books: Callable[..., Tensor] = ops.code_book if self._has_own_steps() else step_book
+        self.state[p].update(completed({"step": 0}, p, run, books))
 
     def update_step(self, group: Config, p: Tensor, gindex: int, pindex: int) -> None:
         """Steps one parameter, whose state `init_state` has made."""

@@ -1,7 +1,7 @@
 """Block-wise quantization and its state."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -146,6 +146,19 @@ def _book(code: Tensor | None, like: Tensor) -> Tensor | None:
     return None if code is None else code.to(like.device)
 
 
+def _quantize(values: Tensor, book: Tensor | None, blocksize: int, nested: bool) -> Sequence[Any]:
+    """A second moment's qmap falls from 0 to -1, so positive values need negative scales with it.
+
+    bitsandbytes takes only rising books, so no other is mistaken for it.
+    """
+    quantize = functools.partial(ops.blockwise_quantize, block_size=blocksize, nested=nested)
+    if book is None or book.shape != (256,) or book.dtype != torch.float32:
+        return quantize(values, custom_book=book)
+    sign = torch.ones_like(book[0]).masked_fill_((book[0] == 0) & (book[-1] == -1), -1)
+    parts = quantize(values, custom_book=book * sign)
+    return [part if part is None or part.dtype == torch.uint8 else part * sign for part in parts]
+
+
 def quantize_blockwise(
     A: Tensor,
     code: Tensor | None = None,
@@ -155,9 +168,7 @@ def quantize_blockwise(
     nested: bool = False,
 ) -> tuple[Tensor, QuantState]:
     """uint8 codes of the book `code`, and their state. `out` and `absmax` receive them if given."""
-    codes, scales, inner_scales, offset = ops.blockwise_quantize(
-        A.detach(), block_size=blocksize, custom_book=_book(code, A), nested=nested
-    )
+    codes, scales, inner_scales, offset = _quantize(A.detach(), _book(code, A), blocksize, nested)
     book = ops.code_book("signed", A.device) if code is None else code.to(A.device, copy=True)
     state = QuantState(deliver(scales, absmax), None, book, blocksize, None, A.dtype, offset)
     if inner_scales is not None:

@@ -19,6 +19,7 @@ from quaver.torch.optim._state import (
     new_state,
     shapes_of,
     slots_of,
+    step_book,
 )
 
 _BITSANDBYTES_LARS_LIMIT = 0.02  # of a step's norm, as a share of the parameter's
@@ -109,7 +110,9 @@ def saved_book(saved: State, slot: Slot) -> Tensor:
     book = saved.get(slot.book_key)
     if isinstance(book, Tensor) and book.ndim == 1:  # some versions built one that was too long
         book = book[:_BOOK_SIZE]
-    return checked_tensor({slot.book_key: book}, slot.book_key, (_BOOK_SIZE,), torch.float32).cpu()
+    book = checked_tensor({slot.book_key: book}, slot.book_key, (_BOOK_SIZE,), torch.float32).cpu()
+    # A restart that zeroes every tensor of the state zeroes its books, which steps do without.
+    return book if book.any() else step_book(slot.book)
 
 
 def _read_slot(saved: State, slot: Slot, shapes: Mapping[str, Any], block_size: int) -> State:
