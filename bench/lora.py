@@ -34,10 +34,13 @@ def add_adapters(model: Any, rank: int, spread: float = 0) -> Any:
     return model
 
 
-def fused(model: Any, format: quaver.Format = "int8_rotated") -> Any:
+def quantized(model: Any, format: quaver.Format = "int8_rotated") -> Any:
     """`int8_rotated` includes the head. In 4 bits it stays float, as under bitsandbytes."""
-    qt.quantize_(model, format=format, include_head=format == "int8_rotated")
-    quaver.hf.fuse_(model)
+    return qt.quantize_(model, format=format, include_head=format == "int8_rotated")
+
+
+def fused(model: Any, format: quaver.Format = "int8_rotated") -> Any:
+    quaver.hf.fuse_(quantized(model, format))
     check_fused(model)
     return model
 

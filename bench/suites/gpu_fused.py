@@ -9,16 +9,18 @@ from typing import Any
 
 import torch
 
+import quaver.hf
 from bench import lora, peers
 from bench.case import OURS, Case, Result, Row, Settings, cost, speedup
 from bench.suites.cpu_fine_tune import RATE, generating
-from bench.suites.gpu_model import ERROR_LIMIT, NEW_TOKENS, PROMPT, SIZES, Size, random_llama
+from bench.suites.gpu_model import NEW_TOKENS, PROMPT, SIZES, Size, random_llama
 from bench.timing import Contender, relative_error, time_in_turns
 
 RANK = 16
 BATCH = (4, 512)
 STEP_SIZE = Size(SIZES["8B"].width, SIZES["8B"].hidden, layers=8, tied=False)
 GRADIENT_ERROR_LIMIT = 0.5  # a random network amplifies rounding in both passes
+FUSED_ERROR_RATIO = 1.1  # of the logits' error, to that of the same weights without `fuse_`
 
 
 def _compiled(model: Any) -> Any:
@@ -105,13 +107,15 @@ def _nf4_step(settings: Settings) -> Iterator[Row]:
 def _generate(settings: Settings) -> Iterator[Row]:
     floating = random_llama(settings, SIZES["8B"])
     shared = {id(each): each for each in floating.parameters()}  # which quantizing only reads
-    models = {OURS: lora.fused(copy.deepcopy(floating, shared)), "bf16": floating}
     ids = torch.randint(floating.config.vocab_size, (1, PROMPT), device=settings.device)
     wanted, count = floating(ids).logits, 2 if settings.smoke else NEW_TOKENS
+    ours = lora.quantized(copy.deepcopy(floating, shared))
+    unfused_error = relative_error(ours(ids).logits, wanted)
+    models = {OURS: quaver.hf.fuse_(ours), "bf16": floating}
     contenders = {name: generating(model, ids, count, wanted) for name, model in models.items()}
     times = time_in_turns(settings, contenders)
     lora.check_fused(models[OURS])
-    yield speedup("", times[OURS], times["bf16"]).checked(ERROR_LIMIT)
+    yield speedup("", times[OURS], times["bf16"]).checked(FUSED_ERROR_RATIO * unfused_error)
 
 
 def cases(settings: Settings) -> Iterator[Case]:
