@@ -21,6 +21,6 @@ const qv_backend *qv_cpu_backend(void) {
                                        .open = open_session,
                                        .close = free,
 #define CPU_OP(name, args_type) .name = qv_cpu_##name,
-                                       QV_ALL_OPS(CPU_OP)};
+                                       QV_BACKEND_OPS(CPU_OP)};
     return &backend;
 }

@@ -97,6 +97,6 @@ const qv_backend *qv_cuda_backend(void) {
                                        .close = close_session,
                                        .runtime = &qv_cuda_runtime,
 #define CUDA_OP(name, args_type) .name = qv_cuda_##name,
-                                       QV_ALL_OPS(CUDA_OP)};
+                                       QV_BACKEND_OPS(CUDA_OP)};
     return &backend;
 }

@@ -147,7 +147,6 @@ qv_status qv_context_create(const qv_context_options *options, qv_context **cont
     qv_context *made = malloc(sizeof *made);
     if (!made) return QV_FAIL(QV_ERROR_MEMORY, "no memory for a context");
     *made = (qv_context){.device = qv_host, .stream = chosen.stream, .allocator = chosen.allocator};
-    made->is_auto = chosen.device.kind == QV_DEVICE_AUTO;
     const qv_status status = open_backends(made, &chosen);
     if (status == QV_OK)
         *context = made;

@@ -22,7 +22,6 @@ typedef struct qv_open_backend {
 
 struct qv_context {
     qv_device device; /* the CPU, or its one GPU */
-    bool is_auto;     /* nobody asked for that device by name */
     bool describes;   /* runs nothing, and `device` is that of the op's first input: describe.h */
     void *stream;
     qv_graph *graph; /* that is being recorded */

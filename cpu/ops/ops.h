@@ -9,7 +9,7 @@
 
 #define QV_DECLARE_OP(name, args_type)                                                             \
     qv_status qv_cpu_##name(qv_call *call, const args_type *args);
-QV_ALL_OPS(QV_DECLARE_OP)
+QV_BACKEND_OPS(QV_DECLARE_OP)
 #undef QV_DECLARE_OP
 
 #endif

@@ -134,7 +134,7 @@ static void pool_sequence(const qv_row_kernels *kernels, const qv_pool_args *arg
                           double *pooled, float *values) {
     const qv_row_range rows = qv_pooled_rows(args, index);
     const int64_t width = args->columns, count = rows.end - rows.begin;
-    const bool maximum = args->pooling == QV_POOL_MAX && count > 0;
+    const bool maximum = args->pooling == QV_POOLING_MAX && count > 0;
     for (int64_t i = 0; i < width; i++)
         pooled[i] = rows.begin < 0 ? NAN : maximum ? -INFINITY : 0.0f;
     for (int64_t row = rows.begin; row < rows.end; row++) {

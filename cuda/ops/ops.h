@@ -9,11 +9,4 @@
 QV_BACKEND_OPS(QV_DECLARE_OP)
 #undef QV_DECLARE_OP
 
-/* One of these that no file defines is NULL in the back end's table. */
-#define QV_DECLARE_OP(name, args_type)                                                             \
-    __attribute__((weak, visibility("hidden"))) qv_status qv_cuda_##name(qv_call *call,            \
-                                                                         const args_type *args);
-QV_CPU_ONLY_OPS(QV_DECLARE_OP)
-#undef QV_DECLARE_OP
-
 #endif

@@ -46,37 +46,6 @@ TEST(a_saved_model_keeps_its_format_and_bits) {
         }
 }
 
-static array *logits_on_host(const qv_model *model, const int32_t *ids) {
-    array *logits = on_device(zeros(QV_F32, SHAPE(ID_COUNT, TINY_VOCABULARY)), QV_DEVICE_CPU);
-    RUN(qv_model_logits(context, model, ids, ID_COUNT, out(logits)));
-    return logits;
-}
-
-TEST_ON(ON_GPUS, auto_leaves_a_model_on_the_cpu_if_only_that_can_run_it) {
-    const tiny_design designs[] = {tiny_qwen2, tiny_mixtral};
-    const char *const formats[] = {"nf4", "int8_rotated"};
-    for (size_t i = 0; i < COUNT(designs); i++)
-        CASE("%s in %s", designs[i].type, formats[i]) {
-            const tiny_folder *folder = &draw_model(designs[i], QV_F16)->folder;
-            const int32_t *ids = random_ids(ID_COUNT);
-            qv_model *refused = NULL;
-            if (i > 0)
-                REFUSED(QV_ERROR_UNAVAILABLE, "CPU",
-                        try_loading(folder, formats[i], 999, &refused));
-            qv_context_options options = target.options;
-            options.device.kind = QV_DEVICE_AUTO;
-            use_context(&options);
-            const qv_model *model = load_folder(folder, formats[i]);
-            const tiny_folder saved = saved_in_memory(model);
-            const qv_model *again = load_folder(&saved, NULL);
-            CHECK(describe_model(model).device.kind == QV_DEVICE_CPU);
-            CHECK(describe_model(again).device.kind == QV_DEVICE_CPU);
-            expect_same("logits", logits_on_host(again, ids), logits_on_host(model, ids));
-            const qv_model *ordinary = load_folder(&draw_model(tiny_llama, QV_F16)->folder, NULL);
-            CHECK(describe_model(ordinary).device.kind == QV_DEVICE_CUDA);
-        }
-}
-
 TEST_ON(ON_ONE_TARGET, bad_files_are_refused_by_name) {
     const tiny_model *tiny = draw_model(tiny_llama, QV_F32);
     const char *const configs[][2] = {

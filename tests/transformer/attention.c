@@ -286,14 +286,14 @@ static void pool_rows(const array *x, qv_sequence own, qv_pool_options options, 
         pooled[c] = inside ? 0 : NAN;
         for (int64_t r = 0; inside && r < count; r++) {
             const double value = get(x, (first + r) * x->columns + c);
-            if (options.pooling == QV_POOL_MEAN)
+            if (options.pooling == QV_POOLING_MEAN)
                 pooled[c] += value;
-            else if (r == 0 || options.pooling == QV_POOL_LAST ||
-                     (options.pooling == QV_POOL_MAX && (value > pooled[c] || isnan(value))))
+            else if (r == 0 || options.pooling == QV_POOLING_LAST ||
+                     (options.pooling == QV_POOLING_MAX && (value > pooled[c] || isnan(value))))
                 pooled[c] = value;
-            if (options.pooling == QV_POOL_MEAN) slack[c] += 1e-15 * fabs(value);
+            if (options.pooling == QV_POOLING_MEAN) slack[c] += 1e-15 * fabs(value);
         }
-        if (options.pooling == QV_POOL_MEAN && count > 0) pooled[c] /= (double)count;
+        if (options.pooling == QV_POOLING_MEAN && count > 0) pooled[c] /= (double)count;
         squares += pooled[c] * pooled[c];
     }
     const double length = !options.normalize ? 1 : sqrt(squares) < 1e-12 ? 1e-12 : sqrt(squares);
@@ -311,7 +311,7 @@ PROPERTY(pool, "pool") {
     array *table = batched ? NULL : draw_table(x->rows, 0);
     const int32_t length = (int32_t)sizes.sizes[sizes.rank - 2];
     const shape rows = batched ? without_last(without_last(sizes)) : SHAPE(table->rows);
-    for (qv_pooling pooling = QV_POOL_MEAN; pooling <= QV_POOL_MAX; pooling++) {
+    for (qv_pooling pooling = QV_POOLING_MEAN; pooling <= QV_POOLING_MAX; pooling++) {
         const qv_pool_options options = {sizeof options, pooling, draw_choice("normalize", 2)};
         array *y = zeros(draw_float_type(), with_last(rows, x->columns));
         const matrix wanted = new_matrix(y->rows, y->columns),

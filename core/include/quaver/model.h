@@ -5,8 +5,7 @@
  * A qv_model_loader and a qv_inference do the same jobs in short steps that the caller drives, for
  * downloads, streaming and cancelling.
  *
- * A model lives on the device of the context that loaded it. If that was made with QV_DEVICE_AUTO,
- * a model with 4-bit weights or experts stays on the CPU. Any context that reaches the model's
+ * A model lives on the device of the context that loaded it. Any context that reaches the model's
  * device can run it. Files that are malformed, or that ask for something that isn't implemented,
  * give QV_ERROR_FORMAT with the name of the file and of the key or tensor.
  */
@@ -21,7 +20,7 @@ typedef struct qv_model qv_model;
 typedef struct qv_model_options {
     size_t size;
     /* What the matrices are quantized to, embedding and head included: the name of a qv_format, or
-     * "float". NULL means "int8_rotated". "nf4" and "fp4" leave those two float, and need the CPU.
+     * "float". NULL means "int8_rotated". "nf4" and "fp4" leave those two float.
      * A checkpoint that is already quantized keeps its format and values. */
     const char *format;
 } qv_model_options;

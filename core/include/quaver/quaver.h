@@ -7,7 +7,6 @@
  * - An output must not overlap itself or another argument, unless its contract allows that.
  * - The op runs where its tensors live. On a GPU it is queued on the context's stream, never waits
  *   for the device and can be captured in a CUDA graph.
- * - An op that runs on the CPU only refuses a GPU's tensors with QV_ERROR_UNAVAILABLE.
  * - A refused call writes nothing, and qv_last_error() names the cause.
  *
  * And for the rest:

@@ -128,7 +128,12 @@ QV_API qv_status qv_attention_backward(qv_context *context, const qv_tensor *gra
                                        const qv_attention_options *options, qv_tensor *grad_q,
                                        qv_tensor *grad_k, qv_tensor *grad_v);
 
-typedef enum qv_pooling { QV_POOL_MEAN = 0, QV_POOL_FIRST, QV_POOL_LAST, QV_POOL_MAX } qv_pooling;
+typedef enum qv_pooling {
+    QV_POOLING_MEAN = 0,
+    QV_POOLING_FIRST,
+    QV_POOLING_LAST,
+    QV_POOLING_MAX
+} qv_pooling;
 
 typedef struct qv_pool_options {
     size_t size;
@@ -137,7 +142,7 @@ typedef struct qv_pool_options {
 } qv_pool_options;
 
 static inline qv_pool_options qv_pool_defaults(void) {
-    qv_pool_options options = {sizeof options, QV_POOL_MEAN, false};
+    qv_pool_options options = {sizeof options, QV_POOLING_MEAN, false};
     return options;
 }
 

@@ -68,8 +68,8 @@ QV_HOST_DEVICE qv_row_range qv_pooled_rows(const qv_pool_args *args, int64_t ind
         args->sequences ? args->sequences[index].first_query : (int32_t)(index * count);
     if (!qv_rows_fit(first, count, args->rows)) return outside;
     qv_row_range rows = {first, first + count};
-    if (count > 0 && args->pooling == QV_POOL_FIRST) rows.end = rows.begin + 1;
-    if (count > 0 && args->pooling == QV_POOL_LAST) rows.begin = rows.end - 1;
+    if (count > 0 && args->pooling == QV_POOLING_FIRST) rows.end = rows.begin + 1;
+    if (count > 0 && args->pooling == QV_POOLING_LAST) rows.begin = rows.end - 1;
     return rows;
 }
 

@@ -11,19 +11,8 @@
 
 /* X(op, its argument struct). Each op runs in both passes of a call: see call.h. A back end may
  * leave one NULL, which makes the calls that need it fail with QV_ERROR_UNAVAILABLE. */
-#define QV_ALL_OPS(X) QV_BACKEND_OPS(X) QV_CPU_ONLY_OPS(X)
-
-/* Those that the CPU and CUDA both have. */
-#define QV_BACKEND_OPS(X) QV_BASIC_OPS(X) QV_TRANSFORMER_OPS(X)
-
-/* Those that have no CUDA kernel, a line for each file of arguments. */
-/* clang-format off */
-#define QV_CPU_ONLY_OPS(X)                                                                         \
-    QV_EXPERTS_OPS(X)                                                                              \
-    QV_TRAINING_OPS(X)                                                                             \
-    QV_FOURBIT_OPS(X)                                                                              \
-    /* */
-/* clang-format on */
+#define QV_BACKEND_OPS(X)                                                                          \
+    QV_BASIC_OPS(X) QV_TRANSFORMER_OPS(X) QV_TRAINING_OPS(X) QV_FOURBIT_OPS(X) QV_EXPERTS_OPS(X)
 
 typedef struct qv_session_info {
     void *session;
@@ -62,7 +51,7 @@ typedef struct qv_backend {
     const qv_device_runtime *runtime; /* NULL for the CPU */
 /* NOLINTNEXTLINE(bugprone-macro-parentheses): a declaration */
 #define QV_DECLARE_OP(name, args_type) qv_status (*name)(qv_call * call, const args_type *args);
-    QV_ALL_OPS(QV_DECLARE_OP)
+    QV_BACKEND_OPS(QV_DECLARE_OP)
 #undef QV_DECLARE_OP
 } qv_backend;
 

@@ -95,7 +95,7 @@ typedef struct qv_weigh_rows_args {
     void *grad_weights; /* optional; 0 for a skipped choice, and NaN for an index outside */
 } qv_weigh_rows_args;
 
-/* This file's part of QV_CPU_ONLY_OPS in backend.h. */
+/* This file's part of QV_BACKEND_OPS in backend.h. */
 #define QV_EXPERTS_OPS(X)                                                                          \
     X(choose_experts, qv_choose_experts_args)                                                      \
     X(sort_choices, qv_choices)                                                                    \

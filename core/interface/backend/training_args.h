@@ -113,8 +113,8 @@ typedef struct qv_digest_args {
     qv_digest *digests;
 } qv_digest_args;
 
-/* This file's part of QV_ALL_OPS in backend.h. row_losses is cross_entropy without the mean: `loss`
- * has a value for each row, and grad_logits may be the logits. */
+/* This file's part of QV_BACKEND_OPS in backend.h. row_losses is cross_entropy without the mean:
+ * `loss` has a value for each row, and grad_logits may be the logits. */
 #define QV_TRAINING_OPS(X)                                                                         \
     X(norm_backward, qv_norm_backward_args)                                                        \
     X(rope_backward, qv_rope_backward_args)                                                        \

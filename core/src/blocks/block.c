@@ -105,7 +105,7 @@ static qv_status keep_rows(qv_operation *op, qv_dtype dtype, const qv_batch *bat
                                .columns = columns,
                                .sequence_count = kept->count,
                                .sequences = kept->sequences,
-                               .pooling = QV_POOL_LAST,
+                               .pooling = QV_POOLING_LAST,
                                .x = *matrix,
                                .y = qv_temporary(op, dtype, kept->count, columns)};
     *matrix = args.y;

@@ -70,7 +70,6 @@ struct qv_model {
     atomic_uint revision;     /* counts those changes */
     qv_adapter *adapter;      /* optional; the blocks' linear layers then have parts */
     qv_device device;
-    bool may_leave_gpu; /* it is loaded by a context whose device was QV_DEVICE_AUTO */
     qv_model_config config;
     qv_model_format format;
 
@@ -95,11 +94,6 @@ void qv_leave_model(const qv_model *model);
  * revision if `status` is a success, and passes it on. */
 qv_status qv_begin_change(qv_model *model);
 qv_status qv_end_change(qv_model *model, qv_status status);
-
-/* For a model that turns out to need the CPU's kernels, before it has any tensors. */
-static inline void qv_leave_gpu_if_allowed(qv_model *model) {
-    if (model->may_leave_gpu) model->device = qv_host;
-}
 
 /* Makes the blocks, the parameters without their memory, and the modules, as the config says. */
 qv_status qv_lay_out_model(qv_model *model);

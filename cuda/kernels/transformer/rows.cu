@@ -146,7 +146,7 @@ DEVICE double pool_column(const qv_pool_args &args, qv_row_range rows, int64_t c
         sum += value;
         if (value > largest || value != value) largest = value;
     }
-    return args.pooling == QV_POOL_MEAN ? sum / (rows.end - rows.begin) : largest;
+    return args.pooling == QV_POOLING_MEAN ? sum / (rows.end - rows.begin) : largest;
 }
 
 // Blocks share a row of y along the grid's y, unless it is to be normalized.

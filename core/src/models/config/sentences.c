@@ -34,10 +34,10 @@ qv_status qv_read_modules(const qv_value *root, qv_model_config *config) {
 
 /* Older files have a boolean for each mode. */
 static qv_status read_pooling_flags(const qv_value *root, int *pooling) {
-    static const qv_choice flags[] = {{"mean_tokens", QV_POOL_MEAN},
-                                      {"cls_token", QV_POOL_FIRST},
-                                      {"max_tokens", QV_POOL_MAX},
-                                      {"lasttoken", QV_POOL_LAST},
+    static const qv_choice flags[] = {{"mean_tokens", QV_POOLING_MEAN},
+                                      {"cls_token", QV_POOLING_FIRST},
+                                      {"max_tokens", QV_POOLING_MAX},
+                                      {"lasttoken", QV_POOLING_LAST},
                                       {0}};
     const qv_value *chosen = NULL;
     for (const qv_value *member = root->first; member; member = member->next) {
@@ -58,14 +58,14 @@ static qv_status read_pooling_flags(const qv_value *root, int *pooling) {
 }
 
 qv_status qv_read_pooling(const qv_value *root, qv_model_config *config) {
-    static const qv_choice modes[] = {{"mean", QV_POOL_MEAN},
-                                      {"cls", QV_POOL_FIRST},
-                                      {"max", QV_POOL_MAX},
-                                      {"lasttoken", QV_POOL_LAST},
+    static const qv_choice modes[] = {{"mean", QV_POOLING_MEAN},
+                                      {"cls", QV_POOLING_FIRST},
+                                      {"max", QV_POOLING_MAX},
+                                      {"lasttoken", QV_POOLING_LAST},
                                       {0}};
     const qv_value *mode = qv_setting(root, "pooling_mode");
     if (mode && mode->kind == QV_LIST && mode->first && !mode->first->next) mode = mode->first;
-    int pooling = QV_POOL_MEAN;
+    int pooling = QV_POOLING_MEAN;
     QV_TRY(mode ? qv_choose(mode, modes, &pooling) : read_pooling_flags(root, &pooling));
     config->pooling = (qv_pooling)pooling;
     return QV_OK;

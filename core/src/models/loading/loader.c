@@ -85,7 +85,6 @@ qv_status qv_model_loader_create(qv_context *context, const qv_model_options *op
     }
     atomic_init(&model->references, 1);
     made->device = model->device = context->device;
-    model->may_leave_gpu = context->is_auto;
     model->format = format;
     made->model = model;
     *loader = made;
