@@ -14,15 +14,16 @@ from bench.linear import ERROR_LIMIT, Weights, standard_input
 from bench.timing import Contender
 
 ROW_COUNTS = (1, 16, 128, 512, 4096)
+MORE_OUTLIERS = (64, 256)  # columns, at 512 rows
 LLM_INT8 = "LLM.int8()"
 PEERS = {peers.TORCH_FP8: peers.compiled_fp8_linear, peers.GEMLITE: peers.gemlite_linear}
 
 
-def _forward(settings: Settings, shapes: Shapes, rows: int) -> Iterator[Row]:
+def _forward(settings: Settings, shapes: Shapes, rows: int, outliers: int = 8) -> Iterator[Row]:
     lineup = peers.Lineup(settings)
 
     def enter(weights: Weights) -> dict[str, Contender]:
-        x = standard_input(settings.size(rows), weights.weight)
+        x = standard_input(settings.size(rows), weights.weight, outliers)
         graph = partial(forward_graph, x=x, reference=weights.output(x))
         contenders = {
             BASELINE: graph(weights.floats()),
@@ -51,3 +52,5 @@ def cases(settings: Settings) -> Iterator[Case]:
     for label, shapes in ("large", LARGE), ("small", SMALL):
         for rows in ROW_COUNTS:
             yield Case(f"{label}/M={rows}", partial(_forward, settings, shapes, rows))
+    for outliers in MORE_OUTLIERS:
+        yield Case(f"small/{outliers}-outliers", partial(_forward, settings, SMALL, 512, outliers))

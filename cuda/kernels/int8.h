@@ -16,6 +16,20 @@ typedef struct qv_code_rows {
 /* Blocks that share a tile of a product count their arrivals in one of this many words. */
 #define QV_ARRIVALS 256
 
+/* A weight up to this size can come into L2 whole while x is quantized. */
+#define QV_SMALL_WEIGHT_BYTES (INT64_C(9) << 19)
+
+/* Weights that a quantizer brings into L2 for the product after it, while it waits for the kernel
+ * before it. The address and the size are multiples of 16. */
+typedef struct qv_lookahead {
+    const int8_t *weight;
+    int bytes;
+} qv_lookahead;
+
+/* A row's pack flags have a bit for each 8 columns, which is set if they hold an outlier. */
+#define QV_FLAG_WORD_COLUMNS 256
+#define QV_MAX_FLAGGED_COLUMNS 16384
+
 typedef struct qv_row_quantization {
     qv_dtype dtype;
     int64_t rows, columns;
@@ -26,6 +40,9 @@ typedef struct qv_row_quantization {
     int64_t pitch;
     float *scales;      /* NULL, like the codes, to look for outliers only */
     uint32_t *arrivals; /* optional: cleared here, for the product that follows */
+    /* [words, rows], in place of outlier_bits. For 16-bit x, with aligned rows of whole packs. */
+    uint32_t *pack_flags;
+    qv_lookahead ahead;
 } qv_row_quantization;
 
 QV_LAUNCHER qv_launch_quantize_rows(const qv_gpu *gpu, const qv_row_quantization *job);
@@ -44,7 +61,8 @@ typedef struct qv_outliers {
     int64_t *count;
     uint32_t *columns;                  /* ascending; not listed past the capacity */
     void *gathered_x, *gathered_weight; /* optional */
-    int64_t capacity; /* in whole panels; x's further panels may overlap its codes */
+    int64_t capacity;           /* in whole panels; x's further panels may overlap its codes */
+    const uint32_t *pack_flags; /* or only these and x, for a product that gathers for itself */
 } qv_outliers;
 
 /* Lists the columns that `rows` flagged, sets `flags` (optional, a byte a column) and gathers them
@@ -105,7 +123,8 @@ QV_LAUNCHER qv_launch_small_batch(const qv_gpu *gpu, const qv_int8_linear_args *
 
 /* The same on Hopper, for more rows. */
 #define QV_HOPPER_BATCH_ROWS 512
-QV_LAUNCHER qv_launch_hopper_weight_only(const qv_gpu *gpu, const qv_int8_linear_args *args);
+QV_LAUNCHER qv_launch_hopper_weight_only(const qv_gpu *gpu, const qv_int8_linear_args *args,
+                                         const qv_hopper_plan *plan);
 
 /* The same for any dtype and alignment, without tensor cores. */
 #define QV_FEW_ROWS 8

@@ -14,6 +14,7 @@ typedef struct qv_rotated_quantization {
     int64_t pitch;
     float *scales;
     uint32_t *arrivals; /* optional: cleared here, for the product that follows */
+    qv_lookahead ahead;
 } qv_rotated_quantization;
 
 QV_LAUNCHER qv_launch_quantize_rotated(const qv_gpu *gpu, const qv_rotated_quantization *job);

@@ -106,6 +106,31 @@ static int8_t *make_room_to_gather(qv_call *call, qv_scaled_product *product, in
     return qv_element_at(outliers->gathered_x, QV_I8, product->m * columns);
 }
 
+static bool product_gathers(const qv_call *call, const qv_int8_linear_args *args,
+                            const qv_scaled_product *product) {
+    const qv_product_kernel *kernel = qv_fused_product_kernel(call, product);
+    const qv_gpu gpu = qv_cuda_gpu(call);
+    return args->mode == QV_INT8_AUTO && args->threshold > 0.0f && is_aligned(args->x, 16) &&
+           product->k <= QV_MAX_FLAGGED_COLUMNS && kernel && kernel->gathers &&
+           kernel->gathers(&gpu, product);
+}
+
+/* An outlier by entry concerns its own row alone, so no kernel has to collect the rows' findings.
+ */
+static qv_status multiply_flagged_rows(qv_call *call, qv_row_quantization *rows,
+                                       qv_scaled_product *product, int64_t limit) {
+    const int64_t words = ceil_div(product->k, QV_FLAG_WORD_COLUMNS);
+    product->spare_rows = qv_spare_rows(product->m, product->n);
+    rows->pack_flags = qv_scratch(call, words * product->m, sizeof(uint32_t));
+    rows->codes = qv_scratch(call, product->m + product->spare_rows, (size_t)rows->pitch);
+    rows->ahead = qv_cuda_look_ahead(call, product);
+    product->a.codes = rows->codes;
+    product->outliers = (qv_outliers){
+        .x = rows->x, .entry_threshold = rows->threshold, .pack_flags = rows->pack_flags};
+    QV_LAUNCH(call, qv_launch_quantize_rows, rows);
+    return qv_cuda_integer_layer(call, product, limit);
+}
+
 static qv_status quantize_and_multiply(qv_call *call, const qv_int8_linear_args *args) {
     const qv_int8_layer *layer = &args->layer;
     const int64_t limit = qv_scratch_limit(call, layer->m, layer->n, layer->k);
@@ -124,6 +149,8 @@ static qv_status quantize_and_multiply(qv_call *call, const qv_int8_linear_args 
                                  .a = {NULL, rows.pitch, rows.scales},
                                  .b = {layer->codes, layer->k, layer->scales},
                                  .output = args->output};
+    if (product_gathers(call, args, &product))
+        return multiply_flagged_rows(call, &rows, &product, limit);
     qv_outliers *outliers = &product.outliers;
     QV_TRY(qv_cuda_prepare_outliers(call, &rows, outliers));
     if (args->mode == QV_INT8_AUTO) outliers->entry_threshold = args->threshold;
@@ -135,6 +162,7 @@ static qv_status quantize_and_multiply(qv_call *call, const qv_int8_linear_args 
     }
     if (!rows.codes) rows.codes = qv_scratch(call, layer->m, (size_t)rows.pitch);
     product.a.codes = rows.codes;
+    rows.ahead = qv_cuda_look_ahead(call, &product);
 
     QV_LAUNCH(call, qv_launch_quantize_rows, &rows);
     if (outliers->x)

@@ -89,7 +89,8 @@ const qv_product_kernel *qv_fused_product_kernel(const qv_call *call,
 }
 
 qv_status qv_cuda_scaled_product(qv_call *call, const qv_scaled_product *product, int64_t limit) {
-    const bool ungathered = product->outliers.x && !product->outliers.gathered_x;
+    const qv_outliers *outliers = &product->outliers;
+    const bool ungathered = outliers->x && !outliers->gathered_x && !outliers->pack_flags;
     const qv_product_kernel *kernel = ungathered ? NULL : qv_fused_product_kernel(call, product);
     return kernel ? kernel->run(call, product) : product_in_chunks(call, product, limit);
 }
@@ -119,4 +120,20 @@ uint32_t *qv_cuda_arrivals(qv_call *call, const qv_scaled_product *product) {
         product->m * product->n / (INT64_C(128) * 128) <= qv_cuda_gpu(call).sm_count;
     if (!fused || !fused->shares_depth || !leaves_sms_idle) return NULL;
     return qv_scratch(call, QV_ARRIVALS, sizeof(uint32_t));
+}
+
+/* Up to how many rows fetching the start of a weight early gains more than it delays x. */
+static int64_t rows_that_look_ahead(int64_t weight_bytes) {
+    if (weight_bytes <= QV_SMALL_WEIGHT_BYTES) return 1024;
+    return weight_bytes <= 4 * QV_SMALL_WEIGHT_BYTES ? 128 : 16;
+}
+
+qv_lookahead qv_cuda_look_ahead(const qv_call *call, const qv_scaled_product *product) {
+    if (!qv_cuda_gpu(call).overlaps_launches || !qv_fused_product_kernel(call, product))
+        return (qv_lookahead){0};
+    const int64_t bytes = (product->n - 1) * product->b.pitch + product->k / 16 * 16;
+    if (product->m > rows_that_look_ahead(bytes)) return (qv_lookahead){0};
+    /* A few rows' blocks would take too long to ask for it all. */
+    const int64_t most = QV_SMALL_WEIGHT_BYTES / 16 * min64(product->m, 16);
+    return (qv_lookahead){product->b.codes, (int)min64(bytes, most)};
 }

@@ -42,4 +42,12 @@ qv_status qv_cuda_integer_layer(qv_call *call, const qv_scaled_product *product,
 /* Scratch for the product's `arrivals`, or NULL if it has no use for them. */
 uint32_t *qv_cuda_arrivals(qv_call *call, const qv_scaled_product *product);
 
+/* What the product's quantizer is to bring into L2 for it. */
+qv_lookahead qv_cuda_look_ahead(const qv_call *call, const qv_scaled_product *product);
+
+/* Hopper's tensor copies take twice as long over rows that lie outside the matrix. */
+static inline int64_t qv_spare_rows(int64_t m, int64_t n) {
+    return min64(round_up(m, m <= 64 ? 64 : 128) - m, n / 8);
+}
+
 #endif

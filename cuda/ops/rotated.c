@@ -11,7 +11,7 @@ qv_status qv_cuda_rotate(qv_call *call, const qv_rotate_args *args) {
 }
 
 static qv_status quantize_input(qv_call *call, const qv_int8_linear_args *args,
-                                qv_scaled_product *product) {
+                                qv_scaled_product *product, bool looks_ahead) {
     const qv_int8_layer *layer = &args->layer;
     const qv_rotated_quantization job = {
         .dtype = layer->dtype,
@@ -23,14 +23,24 @@ static qv_status quantize_input(qv_call *call, const qv_int8_linear_args *args,
         .pitch = product->a.pitch,
         .scales = qv_scratch(call, layer->m, sizeof(float)),
         .arrivals = product->arrivals,
+        .ahead = looks_ahead ? qv_cuda_look_ahead(call, product) : (qv_lookahead){0},
     };
     product->a = (qv_code_rows){job.codes, job.pitch, job.scales};
     QV_LAUNCH(call, qv_launch_quantize_rotated, &job);
     return QV_OK;
 }
 
+static bool has_small_weight(const qv_scaled_product *product) {
+    return product->n * product->k <= QV_SMALL_WEIGHT_BYTES;
+}
+
 static bool has_few_rows(const qv_call *call, const qv_scaled_product *product) {
-    return product->m <= qv_cuda_kernels(call)->rotated_few_rows && !product->output.mask &&
+    const qv_kernel_set *kernels = qv_cuda_kernels(call);
+    const bool tiles_are_faster =
+        kernels->small_weight_rows > 0 && product->m >= kernels->small_weight_rows &&
+        has_small_weight(product) && product->output.activation != QV_ACTIVATION_SWIGLU &&
+        qv_fused_product_kernel(call, product);
+    return product->m <= kernels->rotated_few_rows && !tiles_are_faster && !product->output.mask &&
            product->b.pitch == product->k &&
            qv_fits_tiled_kernels(product->m, product->n, product->k, product->a, product->b);
 }
@@ -49,14 +59,15 @@ qv_status qv_cuda_rotated_linear(qv_call *call, const qv_int8_linear_args *args,
                                  .rotated = true,
                                  .accumulates = args->residual != NULL};
     if (has_few_rows(call, &product)) {
-        if (!qv_few_rows_quantize(args)) QV_TRY(quantize_input(call, args, &product));
+        /* That kernel asks for all of a small weight itself. */
+        if (!qv_few_rows_quantize(args))
+            QV_TRY(quantize_input(call, args, &product, !has_small_weight(&product)));
         QV_LAUNCH(call, qv_launch_rotated_few_rows, args, &product.a);
         return QV_OK;
     }
-    /* Hopper's tensor copies take twice as long over rows that lie outside the matrix. */
-    product.spare_rows = min64(round_up(layer->m, 64) - layer->m, layer->n / 8);
+    product.spare_rows = qv_spare_rows(layer->m, layer->n);
     product.arrivals = qv_cuda_arrivals(call, &product);
-    QV_TRY(quantize_input(call, args, &product));
+    QV_TRY(quantize_input(call, args, &product, true));
     if (args->residual && args->residual != args->output.y && !call->sizing) {
         const int64_t bytes = layer->m * layer->n * dtype_bytes(layer->dtype);
         QV_TRY(qv_cuda_runtime.transfer(call, args->residual, args->output.y, (size_t)bytes));

@@ -16,6 +16,11 @@ static qv_status run_hopper_product(qv_call *call, const qv_scaled_product *prod
     return QV_OK;
 }
 
+static cudaError_t launch_hopper_weight_only(const qv_gpu *gpu, const qv_int8_linear_args *args) {
+    const qv_hopper_plan plan = qv_plan_hopper_weight_only(gpu, &args->layer);
+    return qv_launch_hopper_weight_only(gpu, args, &plan);
+}
+
 static const qv_kernel_set turing = {
     .needs = {.arch = 75},
     .grouped = {qv_launch_grouped_mma_floats, qv_launch_grouped_turing_codes},
@@ -61,12 +66,13 @@ static const qv_kernel_set hopper = {
     /* Up to 16 rows, loading x straight into registers beats staging it by TMA. */
     .weight_only = {{QV_SMALL_BATCH_ROWS, QV_TAKES_16_BIT, true, .launch = qv_launch_small_batch},
                     {QV_HOPPER_BATCH_ROWS, QV_TAKES_16_BIT, true,
-                     .launch = qv_launch_hopper_weight_only},
+                     .launch = launch_hopper_weight_only},
                     {QV_FEW_ROWS, TAKES_ANY_FLOAT, false, .launch = qv_launch_few_rows}},
     .weight_only_rows = 64,
-    .weight_only_products = INT64_C(9) << 27,
+    .weight_only_products = INT64_C(1) << 29,
     .rotated_few_rows = 16,
-    .product = {QV_TAKES_16_BIT, 1, false, run_hopper_product},
+    .small_weight_rows = 9,
+    .product = {QV_TAKES_16_BIT, 1, false, run_hopper_product, qv_hopper_product_gathers},
     .attention = {QV_TAKES_16_BIT,
                   {QV_MMA_BLOCK_ROWS, qv_launch_ampere_prompt},
                   {QV_HOPPER_BLOCK_ROWS, qv_launch_hopper_prompt},

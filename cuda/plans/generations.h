@@ -30,6 +30,8 @@ typedef struct qv_product_kernel {
     int depth_step;    /* k must be a multiple of it */
     bool shares_depth; /* it can use a product's `arrivals` */
     qv_status (*run)(qv_call *call, const qv_scaled_product *product);
+    /* Optional: whether it had better gather `auto`'s outliers itself, from pack flags. */
+    bool (*gathers)(const qv_gpu *gpu, const qv_scaled_product *product);
 } qv_product_kernel;
 
 /* A float product fused with its activation, or with the activation's gradient. */
@@ -68,6 +70,7 @@ typedef struct qv_kernel_set {
     int64_t weight_only_rows;             /* up to here, those beat quantizing x */
     int64_t weight_only_products;         /* and for any rows, up to this m n k */
     int64_t rotated_few_rows;             /* up to here, that kernel beats `product` */
+    int64_t small_weight_rows; /* but from here on, not on a small weight; 0: there too */
     qv_product_kernel product;
     qv_grouped_kernels grouped;
     qv_attention_kernels attention;

@@ -124,6 +124,20 @@ TEST(lone_entries_of_a_tall_matrix_select_their_columns) {
     }
 }
 
+/* On Hopper each tile gathers the columns of its own rows, in rounds of up to 64. */
+TEST(rows_can_have_outliers_in_columns_of_their_own) {
+    static const layer_size sizes[] = {
+        {40, 272, 24}, {600, 1040, 72}, {600, 272, 4100}, {130, 8208, 520}};
+    EACH_LAYER(size, dtype, ((size_list){sizes, COUNT(sizes), 2})) {
+        int8_layer layer = new_int8_layer(*size, dtype, 0);
+        layer.x = repeated(layer.x, SHAPE(size->m, size->k));
+        set(layer.x, layer.x->count - 1, -3000);
+        for (int64_t r = 0; r < size->m / 2; r += 1 + r / 32)
+            set(layer.x, r * size->k + random_below(size->k), 3000);
+        check_int8_layer(&layer, SAVE_NOTHING);
+    }
+}
+
 TEST(a_call_keeps_nothing_of_the_one_before) {
     EACH_LAYER(size, dtype, family_sizes) {
         const int8_layer calm = new_llm_int8_layer(*size, dtype, 2);
@@ -154,8 +168,9 @@ static void check_first_rows_stay(layer_size size, qv_dtype dtype) {
 }
 
 TEST(in_auto_what_other_rows_hold_changes_no_bit_of_a_row) {
-    static const layer_size sizes[] = {{6, 384, 200},  {40, 2064, 200},   {200, 512, 256},
-                                       {70, 259, 200}, {100, 4096, 1032}, {1500, 1040, 3000}};
+    static const layer_size sizes[] = {{6, 384, 200},    {40, 2064, 200},   {200, 512, 256},
+                                       {70, 259, 200},   {100, 4096, 1032}, {1500, 1040, 3000},
+                                       {300, 272, 7000}, {130, 8208, 520}};
     EACH_LAYER(size, dtype, ((size_list){sizes, COUNT(sizes), 2}))
         check_first_rows_stay(*size, dtype);
 }

@@ -40,6 +40,24 @@ struct ColumnTerms : Handoff {
         end_writing();
     }
 
+    // The same by one warp, which asks for all of them at once.
+    DEVICE void fetch(const float *scales, const qv_layer_output &output, int left, int n,
+                      uint32_t parity) {
+        const int lane = threadIdx.x % WARP;
+        float2 loaded[TILE_N / WARP];
+#pragma unroll
+        for (int i = 0; i < TILE_N / WARP; i++)
+            loaded[i] = {scales[min(left + i * WARP + lane, n - 1)], -0.0f};
+#pragma unroll
+        for (int i = 0; i < TILE_N / WARP; i++)
+            loaded[i].y = bias_of(output, min(left + i * WARP + lane, n - 1));
+        begin_writing(parity);
+#pragma unroll
+        for (int i = 0; i < TILE_N / WARP; i++)
+            terms[i * WARP + lane] = {code_step(loaded[i].x), loaded[i].y};
+        end_writing();
+    }
+
     // This lane's sums 4 j + 2 h and the next as pre-activations, rounded and packed.
     template <class T>
     DEVICE uint32_t apply(const float (&sums)[TILE_N / 2], int j, int h,

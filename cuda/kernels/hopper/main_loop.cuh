@@ -6,7 +6,18 @@
 #include "kernels/hopper/schedule.cuh"
 #include "kernels/hopper/wgmma.cuh"
 
+// For other targets the kernels are empty, which leaves their constants unused.
+#ifndef __CUDA_ARCH_FEAT_SM90_ALL
+#pragma nv_diag_suppress 177
+#endif
+
 constexpr int GROUP_THREADS = 4 * WARP, GROUP_ROWS = 64;
+
+// How a run of stages begins.
+struct FillStart {
+    int byte = 0;       // of the rows
+    bool waits = false; // for the previous kernel, as late as it can
+};
 
 template <int TILE_M, int TILE_N, int STAGES, bool B_IN_BOXES = false>
 class MainLoop {
@@ -18,7 +29,8 @@ class MainLoop {
     static constexpr int CONSUMER_WARPS = TILE_M / GROUP_ROWS * 4;
 
     DEVICE MainLoop(Storage &storage, Barriers &barriers, const Schedule &schedule)
-        : schedule(schedule), ring(storage, barriers) {}
+        : schedule(schedule), ring(storage, barriers),
+ first_rank(schedule.share() * schedule.cluster_size()) {}
 
     DEVICE void init() const { ring.init(CONSUMER_WARPS * schedule.cluster_size()); }
 
@@ -28,28 +40,32 @@ class MainLoop {
     // turns.
     template <int PRODUCERS = 1>
     DEVICE void fill(const CUtensorMap &a, int a_row, int a_step, const CUtensorMap &b, int b_row,
-                     int b_step, int step, int count, int producer = 0) {
+                     int b_step, int step, int count, int producer = 0, FillStart start = {}) {
         const int cluster_m = schedule.cluster_m, cluster_n = schedule.cluster_n;
-        const int a_share = schedule.rank_n() * (TILE_M / cluster_n),
-                  b_share = schedule.rank_m() * (TILE_N / cluster_m);
+        const int b_rows = schedule.by_cluster_m.quotient(TILE_N);
+        const int a_share = schedule.rank_n() * schedule.by_cluster_n.quotient(TILE_M),
+                  b_share = schedule.rank_m() * b_rows;
         uint16_t same_rows = 0;
-        for (int j = 0; j < cluster_n; j++) same_rows |= 1 << (schedule.rank_m() + j * cluster_m);
-        const uint16_t same_columns = ((1 << cluster_m) - 1) << schedule.rank_n() * cluster_m;
+#pragma unroll 1
+        for (int j = 0; j < cluster_n; j++)
+            same_rows |= 1 << (first_rank + schedule.rank_m() + j * cluster_m);
+        const uint16_t same_columns = ((1 << cluster_m) - 1)
+                                      << (first_rank + schedule.rank_n() * cluster_m);
+        if (start.waits) wait_for_previous_kernel();
 #pragma unroll 1
         for (int i = 0; i < count; i++, ring.advance()) {
             if (PRODUCERS > 1 && started++ % PRODUCERS != producer) continue;
             ring.begin_filling();
             if constexpr (B_IN_BOXES) {
-                for (int column = b_share; column < b_share + TILE_N / cluster_m;
-                     column += BOX_SIDE) {
+                for (int column = b_share; column < b_share + b_rows; column += BOX_SIDE) {
                     load(b_tile() + column * ROW_BYTES, b, 2 * (b_row + column), i * BOX_SIDE,
                          cluster_m, same_columns);
                 }
             } else {
-                load(b_tile() + b_share * ROW_BYTES, b, i * step, b_row + i * b_step + b_share,
-                     cluster_m, same_columns);
+                load(b_tile() + b_share * ROW_BYTES, b, start.byte + i * step,
+                     b_row + i * b_step + b_share, cluster_m, same_columns);
             }
-            load(a_tile() + a_share * ROW_BYTES, a, i * step, a_row + i * a_step + a_share,
+            load(a_tile() + a_share * ROW_BYTES, a, start.byte + i * step, a_row + i * a_step + a_share,
                  cluster_n, same_rows);
         }
     }
@@ -96,6 +112,7 @@ class MainLoop {
   private:
     const Schedule &schedule;
     Stages ring;
+    int first_rank;       // of the blocks in the cluster that have this one's share
     unsigned started = 0; // stages, by all producers
 
     DEVICE uint32_t a_tile() const { return ring.address(); }
@@ -123,13 +140,20 @@ class MainLoop {
     // Every block of the cluster writes to this stage, so all must hear that it is free.
     DEVICE void release(int s) const {
         const int lane = threadIdx.x % WARP;
-        if (lane < schedule.cluster_size()) barrier_arrive_in_block(ring.drained(s), lane);
+        if (lane < schedule.cluster_size()) barrier_arrive_in_block(ring.drained(s), first_rank + lane);
     }
 };
 
+// A Block's registers are limited as if it had this many threads. It may ask for more than it has,
+// to leave room on the SM for the kernels before and after it.
+template <class Block, class = void>
+constexpr int THREADS_BOUND = Block::THREADS;
+template <class Block>
+constexpr int THREADS_BOUND<Block, std::void_t<decltype(Block::THREADS_BOUND)>> = Block::THREADS_BOUND;
+
 // A Block has THREADS, a Shared struct, a constructor from the job and that, and run().
 template <class Block, class Job>
-__global__ void __launch_bounds__(Block::THREADS, 1) run_blocks(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(THREADS_BOUND<Block>, 1) run_blocks(const __grid_constant__ Job job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) uint8_t shared[];
     Block(job, *reinterpret_cast<typename Block::Shared *>(shared)).run();
@@ -142,6 +166,6 @@ template <class Block, class Job>
 cudaError_t launch_blocks(const qv_gpu *gpu, const Job &job) {
     static_assert(sizeof(typename Block::Shared) <= 227 * 1024);
     const Launch shape{dim3(job.schedule.blocks(gpu->sm_count)), Block::THREADS,
-                       sizeof(typename Block::Shared), true, job.schedule.cluster_size()};
+                       sizeof(typename Block::Shared), true, job.schedule.cluster_blocks()};
     return launch(gpu, shape, run_blocks<Block, Job>, job);
 }

@@ -5,8 +5,8 @@
 typedef struct qv_hopper_plan {
     int tile_m, tile_n;
     int cluster_m, cluster_n;
+    int shares;   /* blocks of a cluster that share out a tile's depth; 0 counts as 1 */
     int own_rows; /* of a multiplying warp's 16 in a float gradient, those that it also finishes */
-    int early_columns; /* of an int8 weight, to bring into L2 while x is still being quantized */
 } qv_hopper_plan;
 
 /* The float layer has one tile shape. */

@@ -66,6 +66,29 @@ DEVICE float4 load_from_block(uint32_t address, uint32_t cluster_rank) {
     return four;
 }
 
+DEVICE uint32_t address_in_block(uint32_t address, uint32_t cluster_rank) {
+    asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(cluster_rank));
+    return address;
+}
+
+// Stores in another block, whose barrier counts the bytes. Both addresses are address_in_block's.
+DEVICE void send_to_block(uint32_t address, uint4 words, uint32_t barrier) {
+    asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+                 " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(address),
+                 "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w), "r"(barrier)
+                 : "memory");
+}
+
+DEVICE uint32_t or_over_warp(uint32_t bits) {
+    asm volatile("redux.sync.or.b32 %0, %0, 0xffffffff;" : "+r"(bits));
+    return bits;
+}
+
+DEVICE int sum_over_warp(int value) {
+    asm volatile("redux.sync.add.s32 %0, %0, 0xffffffff;" : "+r"(value));
+    return value;
+}
+
 // True in one lane of a whole warp. The compiler then knows that one thread issues the copies.
 DEVICE bool is_elected() {
     uint32_t elected;
@@ -126,6 +149,11 @@ DEVICE void tma_add(const CUtensorMap &map, int x, int y, uint32_t source) {
                  "cp.async.bulk.commit_group;" ::"l"(&map),
                  "r"(x), "r"(y), "r"(source)
                  : "memory");
+}
+
+// Counts as a store in the wait below.
+DEVICE void tma_store_nothing() {
+    asm volatile("cp.async.bulk.commit_group;" ::: "memory");
 }
 
 // Waits until at most PENDING of this thread's stores have yet to read their source.

@@ -33,10 +33,10 @@ class Ring {
     DEVICE uint32_t filled(int s) const { return barriers + 8 * s; }
     DEVICE uint32_t drained(int s) const { return barriers + 8 * (STAGES + s); }
 
-    // Copies of a whole stage must follow, each signalling filled(stage).
-    DEVICE void begin_filling() const {
+    // Copies of so many bytes must follow, each signalling filled(stage).
+    DEVICE void begin_filling(int bytes = STAGE_BYTES) const {
         barrier_wait(drained(stage), parity ^ 1);
-        barrier_arrive_expecting(filled(stage), STAGE_BYTES);
+        barrier_arrive_expecting(filled(stage), bytes);
     }
 
     DEVICE void wait_until_filled() const { barrier_wait(filled(stage), parity); }

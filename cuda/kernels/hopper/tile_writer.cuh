@@ -30,22 +30,28 @@ class TileWriter {
     template <class Pair>
     DEVICE void write(int top, int left, Pair pair) {
         const int lane = threadIdx.x % WARP, row = lane % SLOT_ROWS;
-        const bool by_tma = stores_by_tma(output, n, TILE_N);
+        const bool is_plain = stores_by_tma(output, n, SLOT_COLUMNS);
 #pragma unroll
-        for (int first = 0; first < TILE_N; first += WIDTH) {
+        for (int first = 0; first < TILE_N; first += SLOT_COLUMNS) {
+            const int width = TILE_N - first < SLOT_COLUMNS ? TILE_N - first : SLOT_COLUMNS;
+            const bool by_tma = is_plain && width == SLOT_COLUMNS;
             uint8_t *slot = slots.bytes[turn ^= 1];
             if (lane == 0) tma_store_wait<1>();
             __syncwarp();
 #pragma unroll
-            for (int pack = 0; pack < WIDTH / PACK; pack += 2) {
+            for (int pack = 0; pack < SLOT_COLUMNS / PACK; pack += 2) {
                 const int j = first / PACK + pack;
+                if (j >= TILE_N / PACK) continue;
                 store_matrices(shared_address(slot) + offset(row, pack + lane / SLOT_ROWS),
                                {pair(j, 0), pair(j, 1), pair(j + 1, 0), pair(j + 1, 1)});
             }
             if (by_tma) publish_to_tma();
             __syncwarp();
-            if (!by_tma) {
-                finish_slot(slot, top, left + first);
+            if (width < SLOT_COLUMNS && lane == 0) tma_store_nothing();
+            if (width < SLOT_COLUMNS && is_plain && !accumulates) {
+                copy_half_slot(slot, top, left + first);
+            } else if (__builtin_expect(!by_tma, false)) {
+                finish_slot(slot, top, left + first, width);
             } else if (lane == 0 && accumulates) {
                 tma_add(map, left + first, top, shared_address(slot));
             } else if (lane == 0) {
@@ -58,7 +64,7 @@ class TileWriter {
     DEVICE void drain() const { tma_store_wait<0>(); }
 
   private:
-    static constexpr int WIDTH = TILE_N < SLOT_COLUMNS ? TILE_N : SLOT_COLUMNS;
+    static_assert(TILE_N % (SLOT_COLUMNS / 2) == 0);
     WarpSlots &slots;
     const CUtensorMap &map;
     const qv_layer_output &output;
@@ -67,11 +73,24 @@ class TileWriter {
 
     static DEVICE int offset(int row, int pack) { return row * ROW_BYTES + (pack ^ row % 8) * 16; }
 
-    DEVICE void finish_slot(const uint8_t *slot, int top, int left) const {
+    // A tensor copy would also write the other half, which is the next tile's.
+    DEVICE void copy_half_slot(const uint8_t *slot, int top, int left) const {
+        constexpr int PACKS = SLOT_COLUMNS / 2 / PACK;
+        const int lane = threadIdx.x % WARP, column = left + lane % PACKS * PACK;
+#pragma unroll
+        for (int first = 0; first < SLOT_ROWS; first += WARP / PACKS) {
+            const int row = first + lane / PACKS;
+            store_pack(static_cast<T *>(output.y) + int64_t(top + row) * n + column,
+                       load_pack<T, PACK>(reinterpret_cast<const T *>(slot + offset(row, lane % PACKS))),
+                       top + row < m && column < n, true);
+        }
+    }
+
+    DEVICE void finish_slot(const uint8_t *slot, int top, int left, int width) const {
         const bool whole = packs_are_whole(n, output.y, output.z);
 #pragma unroll 1
-        for (int i = threadIdx.x % WARP; i < SLOT_ROWS * WIDTH / PACK; i += WARP) {
-            const int row = i / (WIDTH / PACK), pack = i % (WIDTH / PACK),
+        for (int i = threadIdx.x % WARP; i < SLOT_ROWS * width / PACK; i += WARP) {
+            const int row = i / (width / PACK), pack = i % (width / PACK),
                       column = left + pack * PACK;
             if (top + row >= m) break;
             store_outputs(output, int64_t(top + row) * n + column,

@@ -9,8 +9,8 @@
 
 namespace {
 
-constexpr int THREADS = 256, BLOCKS_AN_SM = 4;
-constexpr int WINDOW = THREADS * 64; // columns listed at a time
+constexpr int THREADS = 1024, FEWEST_ROWS = 16; // of a block
+constexpr int WINDOW = THREADS * 16; // columns listed at a time
 constexpr int DEPTH = 4;
 
 struct Gather {
@@ -25,13 +25,13 @@ struct Gather {
 
 // Lists the flagged columns of a window, as offsets from its start, and returns their number.
 __device__ int list_window(const qv_row_quantization &rows, int64_t start, uint16_t *list) {
-    __shared__ int warp_counts[THREADS / WARP];
+    static_assert(THREADS == WARP * WARP);
+    __shared__ int warp_counts[WARP];
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
-    const int64_t first = start + threadIdx.x * 64;
-    uint64_t bits = first < rows.columns ? rows.outlier_bits[first / 32] : 0;
-    if (first + 32 < rows.columns) bits |= uint64_t(rows.outlier_bits[first / 32 + 1]) << 32;
+    const int64_t first = start + threadIdx.x * 16;
+    uint32_t bits = first < rows.columns ? rows.outlier_bits[first / 32] >> first % 32 & 0xffff : 0;
 
-    int through_here = __popcll(bits);
+    int through_here = __popc(bits);
 #pragma unroll
     for (int distance = 1; distance < WARP; distance *= 2) {
         const int lower = __shfl_up_sync(ALL_LANES, through_here, distance);
@@ -40,14 +40,9 @@ __device__ int list_window(const qv_row_quantization &rows, int64_t start, uint1
     __syncthreads(); // the last window's list may still be in use
     if (lane == WARP - 1) warp_counts[warp] = through_here;
     __syncthreads();
-    int position = through_here - __popcll(bits), count = 0;
-#pragma unroll
-    for (int other = 0; other < THREADS / WARP; other++) {
-        if (other < warp) position += warp_counts[other];
-        count += warp_counts[other];
-    }
-    for (; bits; bits &= bits - 1)
-        list[position++] = uint16_t(threadIdx.x * 64 + __ffsll(bits) - 1);
+    const int count = reduce_warp(warp_counts[lane], Sum{});
+    int position = reduce_warp(lane < warp ? warp_counts[lane] : 0, Sum{}) + through_here - __popc(bits);
+    for (; bits; bits &= bits - 1) list[position++] = uint16_t(threadIdx.x * 16 + __ffs(bits) - 1);
     __syncthreads();
     return count;
 }
@@ -176,24 +171,24 @@ __device__ void gather_window(const Gather &job, int64_t start, const uint16_t *
 
 // Every block makes the list for itself: that is quicker than another launch.
 template <class T>
-__global__ void __launch_bounds__(THREADS, BLOCKS_AN_SM)
+__global__ void __launch_bounds__(THREADS, 1)
     gather_outliers(const __grid_constant__ Gather job) {
     extern __shared__ uint16_t list[];
     const int64_t k = job.rows.columns;
     let_next_kernel_start();
     wait_for_previous_kernel();
-    if (job.outliers.gathered_x) {
-        const int count = count_outliers(job.rows);
-        if (count > job.outliers.capacity) {
-            if (grid_thread() == 0) *job.outliers.count = count;
-            return take_all_columns<T>(job);
-        }
-    }
     int64_t listed = 0;
     for (int64_t start = 0; start < k; start += WINDOW) {
         const int count = list_window(job.rows, start, list);
         const int64_t end = listed + count;
         const bool last = start + WINDOW >= k;
+        if (start == 0 && job.outliers.gathered_x) {
+            const int all = last ? count : count_outliers(job.rows);
+            if (all > job.outliers.capacity) {
+                if (grid_thread() == 0) *job.outliers.count = all;
+                return take_all_columns<T>(job);
+            }
+        }
         gather_window<T>(job, start, list, count, listed,
                          unsigned((last ? round_up(end, QV_PANEL_STEP) : end) - listed));
         for (int i = threadIdx.x; blockIdx.x == 0 && i < count; i += THREADS) {
@@ -215,10 +210,8 @@ QV_LAUNCHER qv_launch_gather_outliers(const qv_gpu *gpu, const qv_row_quantizati
     if (!outliers->gathered_x) n = 0;
     const bool zeroes_codes = rows->codes && outliers->entry_threshold == 0.0f;
     const int64_t lines = zeroes_codes || outliers->gathered_x ? max64(rows->rows + n, 1) : 1;
-    // At the least, one round of loads when there are few outliers; at the most, 32-bit item
-    // numbers.
-    const int64_t block_rows = min64(
-        max64(ceil_div(lines, BLOCKS_AN_SM * gpu->sm_count), THREADS / QV_PANEL_STEP), 1 << 16);
+    // At the most, 32-bit item numbers.
+    const int64_t block_rows = min64(max64(ceil_div(lines, gpu->sm_count), FEWEST_ROWS), 1 << 16);
     const Gather job{*rows, *outliers, flags, weight_codes, n, int(block_rows), zeroes_codes};
     const Launch shape{dim3(ceil_div(lines, block_rows)), THREADS,
                        size_t(min64(rows->columns, WINDOW)) * sizeof(uint16_t), true};

@@ -1,4 +1,5 @@
 // One read of a matrix gives the codes and scales of its turned rows.
+#include "kernels/int8/row_teams.cuh"
 #include "kernels/rotated/spans.cuh"
 
 namespace {
@@ -6,36 +7,38 @@ namespace {
 constexpr int MAX_THREADS = QV_HELD_SPANS * WARP;
 
 DEVICE void begin(const qv_rotated_quantization &job) {
-    let_next_kernel_start();
-    wait_for_previous_kernel();
+    begin_quantizing(job.ahead);
     for (int i = threadIdx.x; job.arrivals && blockIdx.x == 0 && i < QV_ARRIVALS; i += blockDim.x)
         job.arrivals[i] = 0;
 }
 
-// A block has a warp for each span, and keeps a row in registers while it fetches its next one.
+// A team has a warp for each span, and keeps a row in registers while it fetches its next one.
 template <class T, bool NORMALIZES>
 __global__ void __launch_bounds__(MAX_THREADS)
-    quantize_held_rows(const __grid_constant__ qv_rotated_quantization job) {
+    quantize_held_rows(const __grid_constant__ qv_rotated_quantization job, int threads) {
     __shared__ Summary summaries[2][QV_HELD_SPANS]; // in turns, which spares a second barrier
-    const int columns = int(job.columns), column = threadIdx.x * PIECE;
-    const T *x = static_cast<const T *>(job.x) + int64_t(blockIdx.x) * columns + column;
+    const RowTeam team(threads);
+    const int columns = int(job.columns), column = team.thread * PIECE, stride = team.row_stride();
+    int64_t row = team.first_row();
+    const T *x = static_cast<const T *>(job.x) + row * columns + column;
     if constexpr (NORMALIZES) prefetch_gains(job.norm, columns);
     begin(job);
-    Pack<T, PIECE> next = load_pack<T, PIECE>(x, columns - column, true);
+    Pack<T, PIECE> next = load_pack<T, PIECE>(x, row < job.rows && column < columns, true);
     const Piece gains = NORMALIZES ? load_gains(job.norm, column, columns, true) : Piece{};
-    int turn = 0;
 #pragma unroll 1
-    for (int64_t row = blockIdx.x; row < job.rows; row += gridDim.x, turn ^= 1) {
+    for (int turn = 0; row < job.rows; row += stride, turn ^= 1) {
         Piece piece = to_floats(next);
-        x += int64_t(gridDim.x) * columns;
-        if (row + gridDim.x < job.rows && column < columns) next = load_pack<T, PIECE>(x);
+        x += int64_t(stride) * columns;
+        if (row + stride < job.rows && column < columns) next = load_pack<T, PIECE>(x);
+        if (team.thread == 0 && row + 2 * stride < job.rows)
+            prefetch_to_l2(x + int64_t(stride) * columns, columns * sizeof(T));
         const float squares = NORMALIZES ? apply_gains(piece, gains) : 0.0f;
         const int place = turn_piece<true>(piece, column, columns);
         const Summary span = Summary{largest_magnitude(piece), squares}.over_warp(NORMALIZES);
         if (threadIdx.x % WARP == 0) summaries[turn][threadIdx.x / WARP] = span;
-        __syncthreads();
-        const Summary whole = over_spans(summaries[turn], blockDim.x / WARP, NORMALIZES);
-        if (threadIdx.x == 0) job.scales[row] = stored_scale(whole, job.norm, columns);
+        team.sync();
+        const Summary whole = over_spans(summaries[turn] + team.first_warp(), team.warps(), NORMALIZES);
+        if (team.thread == 0) job.scales[row] = stored_scale(whole, job.norm, columns);
         store_pack(job.codes + row * job.pitch + place,
                    piece_codes(piece.values, codes_per_unit(scale_from(whole.largest))),
                    columns - column, true);
@@ -91,11 +94,10 @@ QV_LAUNCHER qv_launch_quantize_rotated(const qv_gpu *gpu, const qv_rotated_quant
         return launch(gpu, {strided_grid(job->rows), threads, 0, true},
                       whole ? quantize_any_rows<true> : quantize_any_rows<false>, *job);
     }
-    const int64_t turns = ceil_div(job->rows, gpu->sm_count * min64(MAX_THREADS / threads, 16));
     return with_float_type(job->dtype, [&](auto type) {
         using T = decltype(type);
-        return launch(gpu, {strided_grid(ceil_div(job->rows, turns)), threads, 0, true},
+        return launch(gpu, teams_launch(gpu, job->rows, threads),
                       job->norm.gain ? quantize_held_rows<T, true> : quantize_held_rows<T, false>,
-                      *job);
+                      *job, threads);
     });
 }
