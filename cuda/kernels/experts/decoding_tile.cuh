@@ -45,7 +45,8 @@ class RowFetcher {
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
             if (sources[pass] < 0) continue;
-            const T *from = static_cast<const T *>(args.x) + int64_t(sources[pass]) * depth + column;
+            const T *from =
+                static_cast<const T *>(args.x) + int64_t(sources[pass]) * depth + column;
             if constexpr (COMPILING_FOR_TURING) {
                 held[pass] = column < depth ? *reinterpret_cast<const uint4 *>(from) : uint4{};
             } else {
@@ -204,7 +205,8 @@ class DecodingTile {
     DEVICE void store(void *matrix, int columns, int row, int column,
                       const Pack<T, PIECE> &piece) const {
         if (row < tile.rows && column < columns)
-            store_pack(static_cast<T *>(matrix) + int64_t(tile.top + row) * columns + column, piece);
+            store_pack(static_cast<T *>(matrix) + int64_t(tile.top + row) * columns + column,
+                       piece);
     }
 
     // Four lanes take a row, and each a piece of either half.

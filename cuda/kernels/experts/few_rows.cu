@@ -1,4 +1,5 @@
-// The forward product where experts have few rows each, at the speed that their weights can be read.
+// The forward product where experts have few rows each, at the speed that their weights can be
+// read.
 //
 // The weights go from memory straight into registers and are the MMA's wide operand. A lane takes a
 // piece of a row, which isn't the MMA's order of k, but any order does as long as x follows it. A
@@ -14,7 +15,8 @@ namespace {
 constexpr int ROWS = 8, LINES = 32, MAX_WARPS = 10, WARPS_AN_SM = 2 * MAX_WARPS;
 constexpr int CHUNK = 128; // the columns that a warp takes at a time
 
-// A reader of 4 bits that takes two pieces at once, which share a scale, and decodes by a PairTable.
+// A reader of 4 bits that takes two pieces at once, which share a scale, and decodes by a
+// PairTable.
 template <class T>
 struct RunReader {
     static constexpr int RUN = QV_STREAMED_FOURBIT_RUN;
@@ -46,8 +48,9 @@ struct RunReader {
     // A run that isn't wanted gets the row's first scale.
     DEVICE Fetched fetch(Row row, int column, bool wanted) const {
         const uint64_t index = row + (wanted ? column : 0);
-        return {stream_codes(reinterpret_cast<const int8_t *>(weight.parts.codes) + index / 2, wanted),
-                load_scale(weight, index >> weight.block_shift)};
+        return {
+            stream_codes(reinterpret_cast<const int8_t *>(weight.parts.codes) + index / 2, wanted),
+            load_scale(weight, index >> weight.block_shift)};
     }
 
     DEVICE Pack<uint32_t, RUN / 2> decode(const Fetched &fetched) const {
@@ -152,7 +155,8 @@ struct Block {
             args.y_dtype, sizeof(T) == 1 ? qv_rotated_output(sum, shared.row_steps[row], step)
                                          : forward_output(args.stack, sum, step));
         if (args.z)
-            store_float(args.z, args.y_dtype, (tile.top + row) * args.stack.n + feature_of(line), z);
+            store_float(args.z, args.y_dtype, (tile.top + row) * args.stack.n + feature_of(line),
+                        z);
         return z;
     }
 
@@ -205,7 +209,8 @@ QV_LAUNCHER qv_launch_grouped_few_rows(const qv_gpu *gpu, const qv_grouped_job *
     const int64_t fitting = WARPS_AN_SM / ceil_div(grid.x, gpu->sm_count);
     // A PairTable leaves room for few blocks, which need more warps if they are to stream for long.
     const int fewest = args.stack.kind == QV_STACK_FOURBIT && args.stack.k > 2048 ? 6 : 4;
-    const int64_t most_warps = args.choices.starts ? min64(max64(fitting, fewest), MAX_WARPS) : MAX_WARPS;
+    const int64_t most_warps =
+        args.choices.starts ? min64(max64(fitting, fewest), MAX_WARPS) : MAX_WARPS;
     const int64_t chunks = ceil_div(args.stack.k, CHUNK);
     const Launch shape{grid, int(ceil_div(chunks, ceil_div(chunks, most_warps))) * WARP, 0, true};
     if (args.x_dtype == QV_I8)

@@ -1,4 +1,5 @@
-// The grouped product with x in floats, on Hopper. wgmma multiplies a stage while the next is decoded.
+// The grouped product with x in floats, on Hopper. wgmma multiplies a stage while the next is
+// decoded.
 #include "kernels/experts/decoding_tile.cuh"
 #include "kernels/hopper/wgmma.cuh"
 

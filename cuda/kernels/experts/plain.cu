@@ -275,7 +275,8 @@ QV_LAUNCHER qv_launch_grouped_plain(const qv_gpu *gpu, const qv_grouped_job *job
     const qv_grouped_product_args &args = job->args;
     if (args.x_dtype == QV_I8) return launch_product<WIDE, true>(gpu, *job);
     const bool is_thin = args.stack.kind == QV_STACK_FLOAT && qv_grouped_width(&args) <= 2 * THIN;
-    return is_thin ? launch_product<THIN, false>(gpu, *job) : launch_product<WIDE, false>(gpu, *job);
+    return is_thin ? launch_product<THIN, false>(gpu, *job)
+                   : launch_product<WIDE, false>(gpu, *job);
 }
 
 QV_LAUNCHER qv_launch_grouped_gradient(const qv_gpu *gpu, const qv_grouped_gradient_args *args) {

@@ -216,7 +216,8 @@ struct Block {
         const int place = number >> gated, side = number & gated;
         if (place >= width || job.early_runs == 0) return;
         const uint32_t start = first_run_of(weight, first + place + side * outputs);
-        const int step = (weight.book ? 128 : 32) << (weight.block_shift - 5); // 128 bytes of scales
+        const int step = (weight.book ? 128 : 32)
+                         << (weight.block_shift - 5); // 128 bytes of scales
 #pragma unroll 1
         for (int run = 0; run < job.early_runs; run += step) prefetch_scale(weight, start + run);
         prefetch_to_l2(codes_of(start), job.early_runs * sizeof(Codes));
@@ -225,7 +226,8 @@ struct Block {
     // Past k, x is zero and any of the line's codes will do.
     DEVICE void fetch_codes(int left, int half) {
         const uint32_t run =
-            uint32_t(min(left + half * HALF + quarter * RUN_COLUMNS, k - RUN_COLUMNS)) / RUN_COLUMNS;
+            uint32_t(min(left + half * HALF + quarter * RUN_COLUMNS, k - RUN_COLUMNS)) /
+            RUN_COLUMNS;
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             codes[half][i / 2][i % 2] = stream_codes(
@@ -260,8 +262,8 @@ struct Block {
         }
     }
 
-    // The eight values of x that go with a word of the lane's run in the half from `left` on. A lane
-    // without a row keeps the zeros that it has.
+    // The eight values of x that go with a word of the lane's run in the half from `left` on. A
+    // lane without a row keeps the zeros that it has.
     DEVICE void load_inputs(Codes &inputs, int row, int left, int word) const {
         if constexpr (HOLDS_X) {
             const uint32_t address = own_x + (left + 4 * word * PACK) * uint32_t(sizeof(T));
@@ -286,7 +288,8 @@ struct Block {
 #pragma unroll
         for (int word = 0; word < 4; word++) {
 #pragma unroll
-            for (int t = 0; t < X_TILES; t++) load_inputs(inputs[word][t], 8 * t + line, left, word);
+            for (int t = 0; t < X_TILES; t++)
+                load_inputs(inputs[word][t], 8 * t + line, left, word);
 #pragma unroll
             for (int i = 0; i < 2 * TILES; i++) {
                 const int tile = i % TILES, byte = i / TILES * 2;

@@ -181,8 +181,7 @@ struct Block {
 };
 
 template <class T, class S>
-__global__ void __launch_bounds__(S::THREADS, 1)
-    fourbit_tiles(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(S::THREADS, 1) fourbit_tiles(const __grid_constant__ Job job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) uint8_t shared[];
     using Kernel = Block<T, S>;

@@ -119,7 +119,8 @@ class LineLoop {
 
     DEVICE void fetch(const LineTile &tile) {
 #pragma unroll 1
-        for (int span = tile.first_span; span < tile.end_span; span += tile.span_step, codes.advance()) {
+        for (int span = tile.first_span; span < tile.end_span;
+             span += tile.span_step, codes.advance()) {
             codes.begin_filling();
             const uint32_t filled = codes.filled(codes.stage);
             tma_load(codes.address(), maps.codes, span * ROW_BYTES, tile.first_box, filled);
@@ -167,7 +168,8 @@ class LineLoop {
         uint32_t read_x = 0; // the barrier of the last stage of x that was multiplied in full
         clear_sums(sums);
 #pragma unroll 1
-        for (int span = tile.first_span; span < tile.end_span; span += tile.span_step, codes.advance()) {
+        for (int span = tile.first_span; span < tile.end_span;
+             span += tile.span_step, codes.advance()) {
             uint32_t run_scales[4][2];
             decode_scales(span, table, run_scales);
             scales.fetch(weight, starts, (span + tile.span_step) * SPAN_COLUMNS);
@@ -203,7 +205,8 @@ class LineLoop {
     DEVICE void decode_scales(int span, const PairTable &table, uint32_t (&of_run)[4][2]) {
         const uint32_t held = scales.decode<T>(weight, table, offset);
 #pragma unroll
-        for (int i = 0; i < 4; i++) of_run[i][0] = of_run[i][1] = __shfl_sync(ALL_LANES, held, i, 4);
+        for (int i = 0; i < 4; i++)
+            of_run[i][0] = of_run[i][1] = __shfl_sync(ALL_LANES, held, i, 4);
         if (!runs_differ(weight)) return;
         scales.fetch(weight, starts, span * SPAN_COLUMNS + RUN_COLUMNS);
         const uint32_t later = scales.decode<T>(weight, table, offset);

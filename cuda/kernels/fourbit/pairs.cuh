@@ -121,7 +121,8 @@ DEVICE void prefetch_scale(const qv_gpu_fourbit &weight, uint32_t run) {
     if (weight.book) prefetch_line(weight.parts.scale_codes + block);
 }
 
-// threadIdx.y is 0. It keeps the value in a lane's register: a move to the warp's would wait for it.
+// threadIdx.y is 0. It keeps the value in a lane's register: a move to the warp's would wait for
+// it.
 DEVICE float fetch_offset(const qv_gpu_fourbit &weight) {
     return weight.book ? weight.parts.offset[threadIdx.y] : 0.0f;
 }

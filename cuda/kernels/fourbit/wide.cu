@@ -190,8 +190,8 @@ class Backward {
             uint32_t codes[4];
             load_transposed_matrices(codes, own_line + half * WARP * CODE_ROW_BYTES +
                                                 (run ^ lane / 2 % 4) * 16);
-            const auto scales = load_pack<uint32_t, 4>(
-                reinterpret_cast<const uint32_t *>(run_scales + ((lane % 4 * 2 + half) ^ run) * 16));
+            const auto scales = load_pack<uint32_t, 4>(reinterpret_cast<const uint32_t *>(
+                run_scales + ((lane % 4 * 2 + half) ^ run) * 16));
 #pragma unroll
             for (int i = 0; i < 4; i++) {
                 const uint32_t even = look_up_pair(own_column, codes[i], picker);
@@ -291,8 +291,8 @@ __global__ void __launch_bounds__(THREADS, 1)
 
 // Completes the job with its output, which is [rows, columns].
 template <class T, class Direction>
-cudaError_t launch_wide(const qv_gpu *gpu, typename Direction::Job &job, void *output,
-                        int64_t rows, int64_t columns) {
+cudaError_t launch_wide(const qv_gpu *gpu, typename Direction::Job &job, void *output, int64_t rows,
+                        int64_t columns) {
     using Shared = typename Block<T, Direction>::Shared;
     static_assert(sizeof(Shared) <= 227 << 10);
     job.output.column_tiles = int(ceil_div(columns, COLUMNS));
@@ -329,9 +329,9 @@ __global__ void __launch_bounds__(SCALE_WARPS *WARP)
 #pragma unroll
     for (int i = 0; i < DEPTH; i++) {
         const int line = warp * DEPTH + i;
-        const float scale = weight.book
-                                ? nested_scale(weight.book[stored[i].code], stored[i].factor, offset)
-                                : stored[i].factor;
+        const float scale =
+            weight.book ? nested_scale(weight.book[stored[i].code], stored[i].factor, offset)
+                        : stored[i].factor;
         tile[lane][scale_place(line)] = from_float<T>(top + line < n ? scale : 0.0f);
     }
     __syncthreads();

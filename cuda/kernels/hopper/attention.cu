@@ -15,7 +15,7 @@ namespace {
 constexpr int KEYS = 128, STAGES = 6;
 constexpr int GROUP = 4 * WARP, CONSUMERS = 2 * GROUP, THREADS = CONSUMERS + GROUP;
 constexpr int PANEL_BYTES = KEYS * ROW_BYTES; // BOX_SIDE elements of each key
-constexpr int QUERY_STAGE = STAGES; // outside the ring
+constexpr int QUERY_STAGE = STAGES;           // outside the ring
 static_assert(QV_HOPPER_BLOCK_ROWS == KEYS);
 using Block = RowBlock<QV_HOPPER_BLOCK_ROWS>;
 
@@ -144,7 +144,8 @@ struct Consumer {
 #pragma unroll
         for (int step = 0; step < Rows::HEAD_STEPS; step++)
             load_matrices(rows.q[step], shared_address(shared.tiles[QUERY_STAGE][step / 4]) +
-                                            row * ROW_BYTES + ((2 * step + lane / 16) ^ row) % 8 * 16);
+                                            row * ROW_BYTES +
+                                            ((2 * step + lane / 16) ^ row) % 8 * 16);
         __syncwarp();
         if (lane == 0) barrier_arrive(shared_address(&shared.drained[QUERY_STAGE]));
         stage.parity ^= 1;

@@ -16,6 +16,8 @@ struct Divisor {
         factor = uint32_t((((uint64_t(1) << shift) - value) << 32) / value + 1);
     }
 
-    DEVICE int quotient(uint32_t number) const { return (__umulhi(number, factor) + number) >> shift; }
+    DEVICE int quotient(uint32_t number) const {
+        return (__umulhi(number, factor) + number) >> shift;
+    }
     DEVICE int remainder(uint32_t number) const { return number - quotient(number) * value; }
 };

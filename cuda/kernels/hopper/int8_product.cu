@@ -44,10 +44,11 @@ struct Block {
     static constexpr int HELPERS = TRADES_REGISTERS ? 4 : PRODUCERS + 1 + GATHERS * Panel::WARPS;
     static constexpr int THREADS = (CONSUMER_WARPS + HELPERS) * WARP;
     // 80 to 128 registers a thread. Those that a tile doesn't need go to the quantizers' blocks.
-    static constexpr int THREADS_BOUND = TRADES_REGISTERS ? THREADS
-                                         : GATHERS        ? std::max(THREADS, 512)
-                                         : TILE_N == 64   ? 768
-                                         : TILE_M * TILE_N < 128 * 128 ? 640 : 512;
+    static constexpr int THREADS_BOUND = TRADES_REGISTERS              ? THREADS
+                                         : GATHERS                     ? std::max(THREADS, 512)
+                                         : TILE_N == 64                ? 768
+                                         : TILE_M * TILE_N < 128 * 128 ? 640
+                                                                       : 512;
 
     struct Shared {
         typename Loop::Storage ring;
@@ -123,7 +124,8 @@ struct Block {
             const int column = tile.left + threadIdx.x % WARP * (TILE_N / WARP);
             if (column < product.n) prefetch_line(product.b.scales + column);
             wait_for_previous_kernel();
-            shared.columns.fetch(product.b.scales, product.output, tile.left, int(product.n), parity);
+            shared.columns.fetch(product.b.scales, product.output, tile.left, int(product.n),
+                                 parity);
         });
     }
 

@@ -30,7 +30,7 @@ class MainLoop {
 
     DEVICE MainLoop(Storage &storage, Barriers &barriers, const Schedule &schedule)
         : schedule(schedule), ring(storage, barriers),
- first_rank(schedule.share() * schedule.cluster_size()) {}
+          first_rank(schedule.share() * schedule.cluster_size()) {}
 
     DEVICE void init() const { ring.init(CONSUMER_WARPS * schedule.cluster_size()); }
 
@@ -65,8 +65,8 @@ class MainLoop {
                 load(b_tile() + b_share * ROW_BYTES, b, start.byte + i * step,
                      b_row + i * b_step + b_share, cluster_m, same_columns);
             }
-            load(a_tile() + a_share * ROW_BYTES, a, start.byte + i * step, a_row + i * a_step + a_share,
-                 cluster_n, same_rows);
+            load(a_tile() + a_share * ROW_BYTES, a, start.byte + i * step,
+                 a_row + i * a_step + a_share, cluster_n, same_rows);
         }
     }
 
@@ -140,7 +140,8 @@ class MainLoop {
     // Every block of the cluster writes to this stage, so all must hear that it is free.
     DEVICE void release(int s) const {
         const int lane = threadIdx.x % WARP;
-        if (lane < schedule.cluster_size()) barrier_arrive_in_block(ring.drained(s), first_rank + lane);
+        if (lane < schedule.cluster_size())
+            barrier_arrive_in_block(ring.drained(s), first_rank + lane);
     }
 };
 
@@ -149,11 +150,13 @@ class MainLoop {
 template <class Block, class = void>
 constexpr int THREADS_BOUND = Block::THREADS;
 template <class Block>
-constexpr int THREADS_BOUND<Block, std::void_t<decltype(Block::THREADS_BOUND)>> = Block::THREADS_BOUND;
+constexpr int THREADS_BOUND<Block, std::void_t<decltype(Block::THREADS_BOUND)>> =
+    Block::THREADS_BOUND;
 
 // A Block has THREADS, a Shared struct, a constructor from the job and that, and run().
 template <class Block, class Job>
-__global__ void __launch_bounds__(THREADS_BOUND<Block>, 1) run_blocks(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(THREADS_BOUND<Block>, 1)
+    run_blocks(const __grid_constant__ Job job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) uint8_t shared[];
     Block(job, *reinterpret_cast<typename Block::Shared *>(shared)).run();

@@ -24,7 +24,8 @@ class OutlierPanel {
     DEVICE void gather(const qv_scaled_product &product, const Schedule &schedule, Tile tile,
                        int thread, uint32_t &parity) {
         const int k = int(product.k), slot = thread % SLOTS, line = thread / SLOTS;
-        const int last_row = int(product.m) - 1 - tile.top, last_feature = int(product.n) - 1 - tile.left;
+        const int last_row = int(product.m) - 1 - tile.top,
+                  last_feature = int(product.n) - 1 - tile.left;
         const T *x = static_cast<const T *>(product.outliers.x) + int64_t(tile.top) * k;
         const int8_t *weight = product.b.codes + int64_t(tile.left) * k;
         const auto row_of = [&](int pass) { return min(pass * LINES + line, last_row); };
@@ -33,7 +34,8 @@ class OutlierPanel {
         wait_for_previous_kernel();
         float scales[X_PASSES];
 #pragma unroll
-        for (int pass = 0; pass < X_PASSES; pass++) scales[pass] = product.a.scales[tile.top + row_of(pass)];
+        for (int pass = 0; pass < X_PASSES; pass++)
+            scales[pass] = product.a.scales[tile.top + row_of(pass)];
         const int count = list_packs(product, tile.top, thread);
         int first = schedule.edge(count, share);
         const int end = schedule.edge(count, share + 1);
@@ -48,7 +50,8 @@ class OutlierPanel {
 #pragma unroll
             for (int pass = 0; pass < WEIGHT_PASSES; pass++) {
                 const int8_t *from = weight + (feature_of(pass) * k + column);
-                codes[pass] = load_pack<uint32_t, 2>(reinterpret_cast<const uint32_t *>(from), listed, true);
+                codes[pass] =
+                    load_pack<uint32_t, 2>(reinterpret_cast<const uint32_t *>(from), listed, true);
             }
         };
         load();
@@ -75,7 +78,8 @@ class OutlierPanel {
             handoff.begin_writing(parity);
 #pragma unroll
             for (int pass = 0; pass < PASSES; pass++)
-                packs[pass * LINES + line][slot ^ line % 8] = LOADS_AHEAD ? ready[pass] : converted(pass);
+                packs[pass * LINES + line][slot ^ line % 8] =
+                    LOADS_AHEAD ? ready[pass] : converted(pass);
             if (thread == 0) is_last = first >= end;
             handoff.end_writing();
             parity ^= 1;
@@ -108,7 +112,8 @@ class OutlierPanel {
 
   private:
     static constexpr int THREADS = WARPS * WARP, SLOTS = ROW_BYTES / sizeof(uint4);
-    static constexpr int LINES = THREADS / SLOTS; // of the panel, that one pass of the threads fills
+    static constexpr int LINES =
+        THREADS / SLOTS; // of the panel, that one pass of the threads fills
     static constexpr int X_PASSES = TILE_M / LINES, WEIGHT_PASSES = TILE_N / LINES;
     static constexpr int PASSES = X_PASSES + WEIGHT_PASSES;
     static constexpr bool LOADS_AHEAD = PASSES <= 6; // the registers hold two fillings
@@ -146,7 +151,8 @@ class OutlierPanel {
                   high = lane + WARP < words ? __popc(flags[lane + WARP]) : 0;
 #pragma unroll 1
         for (int word = warp; word < words; word += WARPS) {
-            const int before = sum_over_warp((lane < word ? low : 0) + (lane + WARP < word ? high : 0));
+            const int before =
+                sum_over_warp((lane < word ? low : 0) + (lane + WARP < word ? high : 0));
             const uint32_t bits = flags[word];
             if (bits >> lane & 1)
                 list[before + __popc(bits & ((1u << lane) - 1))] = uint16_t(word * WARP + lane);

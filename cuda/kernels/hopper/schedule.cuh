@@ -22,10 +22,11 @@ struct Schedule {
     Schedule(const qv_hopper_plan &plan, int64_t m, int64_t n)
         : tile_m(plan.tile_m), tile_n(plan.tile_n), cluster_m(plan.cluster_m),
           cluster_n(plan.cluster_n), shares(plan.shares > 1 ? plan.shares : 1),
-patches_down(int(ceil_div(m, tile_m * cluster_m))),
+          patches_down(int(ceil_div(m, tile_m * cluster_m))),
           patches_across(int(ceil_div(n, tile_n * cluster_n))),
-          band(BAND_ROWS / (tile_m * cluster_m)), by_cluster_m(cluster_m), by_cluster_n(cluster_n), by_shares(shares),
- by_band_patches(int64_t(band) * patches_across), by_band(band), by_last_band(patches_down % band) {}
+          band(BAND_ROWS / (tile_m * cluster_m)), by_cluster_m(cluster_m), by_cluster_n(cluster_n),
+          by_shares(shares), by_band_patches(int64_t(band) * patches_across), by_band(band),
+          by_last_band(patches_down % band) {}
 
     __host__ __device__ int cluster_size() const { return cluster_m * cluster_n; }
     __host__ __device__ int patches() const { return patches_down * patches_across; }
@@ -37,7 +38,9 @@ patches_down(int(ceil_div(m, tile_m * cluster_m))),
 
     // This block's place in its cluster.
     __device__ int rank_m() const { return by_cluster_m.remainder(blockIdx.x); }
-    __device__ int rank_n() const { return by_cluster_n.remainder(by_cluster_m.quotient(blockIdx.x)); }
+    __device__ int rank_n() const {
+        return by_cluster_n.remainder(by_cluster_m.quotient(blockIdx.x));
+    }
     __device__ int share() const { return by_shares.remainder(patches_of(blockIdx.x)); }
 
     // The rank in the cluster of the block that has this one's tile and that share.
@@ -48,7 +51,9 @@ patches_down(int(ceil_div(m, tile_m * cluster_m))),
     // Where a share of `count` things starts.
     __device__ int edge(int count, int share) const { return by_shares.quotient(count * share); }
 
-    __device__ int patches_of(int blocks) const { return by_cluster_n.quotient(by_cluster_m.quotient(blocks)); }
+    __device__ int patches_of(int blocks) const {
+        return by_cluster_n.quotient(by_cluster_m.quotient(blocks));
+    }
     __device__ int first_patch() const { return by_shares.quotient(patches_of(blockIdx.x)); }
     __device__ int patch_stride() const { return by_shares.quotient(patches_of(gridDim.x)); }
 

@@ -30,7 +30,8 @@ struct SharedDepth {
         if (share != owner) {
             const uint32_t rank = schedule.rank_with(owner);
             const uint32_t part = shared_address(parts + (share - (share > owner)) * BYTES);
-            const uint32_t to = address_in_block(part, rank), done = address_in_block(arrival, rank);
+            const uint32_t to = address_in_block(part, rank),
+                           done = address_in_block(arrival, rank);
             barrier_wait(shared_address(&all_multiplied), 0);
 #pragma unroll
             for (int i = 0; i < WORDS; i += 4) {
@@ -46,7 +47,8 @@ struct SharedDepth {
         for (int other = 1; other < shares; other++, parts += BYTES) {
 #pragma unroll
             for (int i = 0; i < WORDS; i += 4) {
-                const Pack<Sum, 4> four = load_pack<Sum, 4>(reinterpret_cast<Sum *>(parts) + i * WARP);
+                const Pack<Sum, 4> four =
+                    load_pack<Sum, 4>(reinterpret_cast<Sum *>(parts) + i * WARP);
 #pragma unroll
                 for (int c = 0; c < 4; c++) sums[i + c] += four.values[c];
             }

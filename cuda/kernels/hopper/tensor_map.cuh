@@ -27,10 +27,12 @@ inline cudaError_t map_matrix(CUtensorMap *map, const void *data, int64_t rows, 
                                                        : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
     const cuuint64_t extents[2] = {cuuint64_t(row_bytes / bytes), cuuint64_t(rows)},
                      pitch = pitch_bytes;
-    const cuuint32_t box[2] = {cuuint32_t(box_bytes / bytes), cuuint32_t(box_rows)}, steps[2] = {1, 1};
+    const cuuint32_t box[2] = {cuuint32_t(box_bytes / bytes), cuuint32_t(box_rows)},
+                     steps[2] = {1, 1};
     const CUresult result = reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function)(
         map, type, 2, const_cast<void *>(data), extents, &pitch, box, steps,
-        CU_TENSOR_MAP_INTERLEAVE_NONE, box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+        CU_TENSOR_MAP_INTERLEAVE_NONE,
+        box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
         CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }

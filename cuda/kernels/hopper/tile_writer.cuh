@@ -80,9 +80,10 @@ class TileWriter {
 #pragma unroll
         for (int first = 0; first < SLOT_ROWS; first += WARP / PACKS) {
             const int row = first + lane / PACKS;
-            store_pack(static_cast<T *>(output.y) + int64_t(top + row) * n + column,
-                       load_pack<T, PACK>(reinterpret_cast<const T *>(slot + offset(row, lane % PACKS))),
-                       top + row < m && column < n, true);
+            store_pack(
+                static_cast<T *>(output.y) + int64_t(top + row) * n + column,
+                load_pack<T, PACK>(reinterpret_cast<const T *>(slot + offset(row, lane % PACKS))),
+                top + row < m && column < n, true);
         }
     }
 

@@ -121,7 +121,8 @@ struct Block {
             if (turn != set) continue;
 #pragma unroll
             for (int i = 0; i < ROWS / 2; i++) {
-                float &sum = shared.sums[i / 4 * 8 + 2 * quarter + i % 2][16 * warp + i / 2 % 2 * 8 + line];
+                float &sum =
+                    shared.sums[i / 4 * 8 + 2 * quarter + i % 2][16 * warp + i / 2 % 2 * 8 + line];
                 sum = turn == 0 ? sums[i] : sum + sums[i];
             }
         }
@@ -143,7 +144,8 @@ struct Block {
 #pragma unroll
             for (int i = 0; i < 2 * BATCH; i++) {
                 float *four = sums.values + i % 2 * 4;
-                four[0] += parts[i].x, four[1] += parts[i].y, four[2] += parts[i].z, four[3] += parts[i].w;
+                four[0] += parts[i].x, four[1] += parts[i].y, four[2] += parts[i].z,
+                    four[3] += parts[i].w;
             }
         }
         return sums;
@@ -197,15 +199,15 @@ struct Block {
         __syncthreads();
         if (job.split.value > 1) cluster_sync();
         finish();
-        if (job.split.value > 1) cluster_meet(); // other blocks may still be reading this one's sums
+        if (job.split.value > 1)
+            cluster_meet(); // other blocks may still be reading this one's sums
     }
 };
 
 // Rings are deep enough that a block has its SM to itself: blocks that started early would
 // otherwise pair up on the SMs that the previous kernel left idle.
 template <class Kernel>
-__global__ void __launch_bounds__(Kernel::THREADS, 1)
-    weight_only(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(Kernel::THREADS, 1) weight_only(const __grid_constant__ Job job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(1024) uint8_t shared[];
     Kernel(job, *reinterpret_cast<typename Kernel::Shared *>(shared)).run();
@@ -219,11 +221,15 @@ cudaError_t launch_tiles(const qv_gpu *gpu, const qv_int8_linear_args &args, int
     const int64_t tiles = ceil_div(layer.n, FEATURES), slabs = ceil_div(layer.m, ROWS);
     // Tensor copies take twice as long over rows that lie outside the matrix.
     const int box_rows = int(min64(layer.m, ROWS));
-    Job job{{}, {}, args, Divisor(split), int(EARLY_WEIGHT_BYTES / (layer.n * ROW_BYTES * split)), box_rows};
+    Job job{
+        {},      {}, args, Divisor(split), int(EARLY_WEIGHT_BYTES / (layer.n * ROW_BYTES * split)),
+        box_rows};
     QV_RETURN_ON_ERROR(map_matrix(&job.codes, layer.codes, layer.n, layer.k, layer.k, FEATURES));
     QV_RETURN_ON_ERROR(map_matrix(&job.x, args.x, layer.m, 2 * layer.k, 2 * layer.k, box_rows));
-    return launch(gpu, {dim3(tiles * split, slabs), Kernel::THREADS, sizeof(typename Kernel::Shared), true, split},
-                  weight_only<Kernel>, job);
+    return launch(
+        gpu,
+        {dim3(tiles * split, slabs), Kernel::THREADS, sizeof(typename Kernel::Shared), true, split},
+        weight_only<Kernel>, job);
 }
 
 } // namespace

@@ -10,7 +10,7 @@
 namespace {
 
 constexpr int THREADS = 1024, FEWEST_ROWS = 16; // of a block
-constexpr int WINDOW = THREADS * 16; // columns listed at a time
+constexpr int WINDOW = THREADS * 16;            // columns listed at a time
 constexpr int DEPTH = 4;
 
 struct Gather {
@@ -41,7 +41,8 @@ __device__ int list_window(const qv_row_quantization &rows, int64_t start, uint1
     if (lane == WARP - 1) warp_counts[warp] = through_here;
     __syncthreads();
     const int count = reduce_warp(warp_counts[lane], Sum{});
-    int position = reduce_warp(lane < warp ? warp_counts[lane] : 0, Sum{}) + through_here - __popc(bits);
+    int position =
+        reduce_warp(lane < warp ? warp_counts[lane] : 0, Sum{}) + through_here - __popc(bits);
     for (; bits; bits &= bits - 1) list[position++] = uint16_t(threadIdx.x * 16 + __ffs(bits) - 1);
     __syncthreads();
     return count;
@@ -171,8 +172,7 @@ __device__ void gather_window(const Gather &job, int64_t start, const uint16_t *
 
 // Every block makes the list for itself: that is quicker than another launch.
 template <class T>
-__global__ void __launch_bounds__(THREADS, 1)
-    gather_outliers(const __grid_constant__ Gather job) {
+__global__ void __launch_bounds__(THREADS, 1) gather_outliers(const __grid_constant__ Gather job) {
     extern __shared__ uint16_t list[];
     const int64_t k = job.rows.columns;
     let_next_kernel_start();

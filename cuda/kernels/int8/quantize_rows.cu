@@ -242,7 +242,8 @@ __global__ void __launch_bounds__(MAX_TEAMS_THREADS)
             }
             const uint32_t *mine = outliers[h].values;
             if constexpr (BY_ROW) {
-                const uint32_t flags = __ballot_sync(ALL_LANES, mine[0] | mine[1] | mine[2] | mine[3]);
+                const uint32_t flags =
+                    __ballot_sync(ALL_LANES, mine[0] | mine[1] | mine[2] | mine[3]);
                 if (lane == 0 && column < columns)
                     job.pack_flags[column / QV_FLAG_WORD_COLUMNS * job.rows + row] = flags;
             } else if (!isnan(scale)) {
@@ -307,7 +308,9 @@ cudaError_t launch_rows(const qv_gpu *gpu, const qv_row_quantization &job) {
         } else {
             const int team = int(threads_for(job, PAIR_PACKS));
             return launch(gpu, teams_launch(gpu, job.rows, team),
-                job.pack_flags ? quantize_16_bit_rows<T, true> : quantize_16_bit_rows<T, false>, job, team);
+                          job.pack_flags ? quantize_16_bit_rows<T, true>
+                                         : quantize_16_bit_rows<T, false>,
+                          job, team);
         }
     }
     return launch(gpu, {strided_grid(job.rows), int(min64(threads, MAX_THREADS)), 0, true},

@@ -37,7 +37,8 @@ struct RowTeam {
     }
 };
 
-// All teams run at once, and take equally many rows. Two blocks to an SM spread more evenly than one.
+// All teams run at once, and take equally many rows. Two blocks to an SM spread more evenly than
+// one.
 inline Launch teams_launch(const qv_gpu *gpu, int64_t rows, int threads) {
     const int on_an_sm = threads > MAX_TEAMS_THREADS / 2 ? 1 : 2;
     const int64_t blocks = gpu->sm_count * on_an_sm;

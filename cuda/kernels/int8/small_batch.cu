@@ -19,7 +19,7 @@ constexpr int STEP = 64; // columns that one load of a warp covers
 template <class T, int X_TILES, int WEIGHT_TILES, int STEPS>
 __global__ void __launch_bounds__(MAX_WARPS *WARP)
     small_batch(const __grid_constant__ qv_int8_linear_args args, int prefetch_bytes,
- const float *narrowing_units) {
+                const float *narrowing_units) {
     constexpr int FEATURES = 16 * WEIGHT_TILES, PITCH = FEATURES + 4, ROWS = 8 * X_TILES;
     extern __shared__ float of_warp[]; // [warps][ROWS][PITCH]
     const qv_int8_layer &layer = args.layer;
@@ -110,7 +110,8 @@ __global__ void __launch_bounds__(MAX_WARPS *WARP)
 }
 
 template <class T, int X_TILES, int WEIGHT_TILES, int STEPS>
-cudaError_t launch_tiles(const qv_gpu *gpu, const qv_int8_linear_args &args, const float *narrowing_units) {
+cudaError_t launch_tiles(const qv_gpu *gpu, const qv_int8_linear_args &args,
+                         const float *narrowing_units) {
     constexpr int FEATURES = 16 * WEIGHT_TILES;
     constexpr size_t WARP_BYTES = 8 * X_TILES * (FEATURES + 4) * sizeof(float);
     static_assert(MAX_WARPS * WARP_BYTES <= DEFAULT_SHARED_BYTES);
@@ -123,7 +124,8 @@ cudaError_t launch_tiles(const qv_gpu *gpu, const qv_int8_linear_args &args, con
 
     const int64_t prefetch_bytes = min64(layer.k, EARLY_WEIGHT_BYTES / layer.n / 128 * 128);
     return launch(gpu, {dim3(blocks), warps * WARP, warps * WARP_BYTES, true},
-                  small_batch<T, X_TILES, WEIGHT_TILES, STEPS>, args, int(prefetch_bytes), narrowing_units);
+                  small_batch<T, X_TILES, WEIGHT_TILES, STEPS>, args, int(prefetch_bytes),
+                  narrowing_units);
 }
 
 template <class T>

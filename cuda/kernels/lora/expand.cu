@@ -48,7 +48,8 @@ DEVICE void drop_sums(Sums &sums, const qv_wide &wide, Places places) {
 
 // With dropout, each term has a mask of its own, and so is added on its own.
 template <class T, bool TENSOR_CORES>
-DEVICE void add_terms(Unit<T> (&tile)[UNITS], const qv_expansions &job, int term, int end, Places places) {
+DEVICE void add_terms(Unit<T> (&tile)[UNITS], const qv_expansions &job, int term, int end,
+                      Places places) {
 #pragma unroll 1
     while (term < end) {
         const qv_wide &wide = job.list[term].wide;
@@ -68,8 +69,7 @@ template <class T>
 DEVICE void store_gated(const Unit<T> (&tiles)[2][UNITS], const qv_expansions &job, Places places) {
     Unit<T> gated[UNITS];
 #pragma unroll
-    for (int i = 0; i < UNITS; i++)
-        gated[i] = swiglu<T>(tiles[0][i], tiles[1][i]);
+    for (int i = 0; i < UNITS; i++) gated[i] = swiglu<T>(tiles[0][i], tiles[1][i]);
     store_units<T>(gated, job.gated, job.rows.m, places);
 }
 
@@ -117,7 +117,8 @@ __global__ void __launch_bounds__(THREADS, TENSOR_CORES ? 4 : 2)
     // The tiles change places after each turn, so that one copy of the code serves both.
 #pragma unroll 1
     for (int tile = 0; tile < 2; tile++) {
-        add_terms<T, TENSOR_CORES>(tiles[0], job, term_of(tile), term_of(tile) + term_count, places_of(tile));
+        add_terms<T, TENSOR_CORES>(tiles[0], job, term_of(tile), term_of(tile) + term_count,
+                                   places_of(tile));
         if (job.kind == QV_EXPAND_GATED_BACKWARD)
             store_grad_gates<T>(tiles[0], job, places_of(tile));
         store_units<T>(tiles[0], job.list[term_of(tile)].wide, m, places_of(tile));

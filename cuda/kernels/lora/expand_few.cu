@@ -38,7 +38,8 @@ DEVICE Four total_of(const qv_low &low, int64_t m, int64_t row, int64_t rank) {
 }
 
 template <class T>
-__global__ void __launch_bounds__(THREADS, 4) expand_few(const __grid_constant__ qv_expansions job) {
+__global__ void __launch_bounds__(THREADS, 4)
+    expand_few(const __grid_constant__ qv_expansions job) {
     __shared__ Unit<T> ups[THREADS / 2];
     const bool gated = job.kind == QV_EXPAND_GATED;
     const int warp = threadIdx.x / WARP, tiles = block_tiles(job.kind);

@@ -94,7 +94,8 @@ DEVICE void load_units(Unit<T> (&units)[N], const qv_wide &wide, int64_t m, Plac
     const int count = count_within(places.column, wide.columns, UNIT);
     const int rows = count > 0 ? count_within(places.row, m, N * places.row_step) : 0;
     const int64_t step = places.row_step * wide.stride;
-    const Bits<T> *source = static_cast<Bits<T> *>(wide.data) + places.row * wide.stride + places.column;
+    const Bits<T> *source =
+        static_cast<Bits<T> *>(wide.data) + places.row * wide.stride + places.column;
 #pragma unroll
     for (Unit<T> &unit : units) unit = {};
     if (wide.whole) {
@@ -118,8 +119,10 @@ DEVICE void store_aligned(void *destination, const Unit<T> &unit) {
 #pragma unroll
     for (int i = 0; i < int(sizeof unit / sizeof(uint4)); i++) {
         const uint32_t *words = unit.values + 4 * i;
-        asm volatile("st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(static_cast<uint4 *>(destination) + i),
-                     "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]) : "memory");
+        asm volatile(
+            "st.global.v4.u32 [%0], {%1,%2,%3,%4};" ::"l"(static_cast<uint4 *>(destination) + i),
+            "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+            : "memory");
     }
 }
 
@@ -151,13 +154,15 @@ template <class T>
 DEVICE Unit<T> load_whole(const qv_wide &wide, int64_t m, Places places) {
     const T *source = static_cast<T *>(wide.data) + places.row * wide.stride + places.column;
     return load_pack<uint32_t, sizeof(Unit<T>) / 4>(reinterpret_cast<const uint32_t *>(source),
-                                        places.row < m && places.column < wide.columns, true);
+                                                    places.row < m && places.column < wide.columns,
+                                                    true);
 }
 
 template <class T>
 DEVICE void store_whole(const Unit<T> &unit, const qv_wide &wide, int64_t m, Places places) {
     if (places.row < m && places.column < wide.columns)
-        store_aligned<T>(static_cast<T *>(wide.data) + places.row * wide.stride + places.column, unit);
+        store_aligned<T>(static_cast<T *>(wide.data) + places.row * wide.stride + places.column,
+                         unit);
 }
 
 // A bit for each value of unit number `i` that dropout zeroes.
@@ -179,7 +184,8 @@ DEVICE void apply_dropout(Unit<T> (&units)[N], const qv_wide &wide, Places place
         const uint32_t dropped = dropped_bits(wide, places, i);
 #pragma unroll
         for (int j = 0; j < UNIT; j++) {
-            if (dropped >> j & 1) units[i].values[j / PER_WORD] &= ~(ONE_VALUE << j % PER_WORD * 16);
+            if (dropped >> j & 1)
+                units[i].values[j / PER_WORD] &= ~(ONE_VALUE << j % PER_WORD * 16);
         }
     }
 }
@@ -247,7 +253,8 @@ DEVICE void multiply(float (&sums)[4], const float (&a)[4], const float (&b)[2])
 template <class Body>
 cudaError_t with_wide_type(const qv_wide_rows &rows, Body body) {
     if (rows.dtype == QV_F32 || !rows.has_tf32)
-        return with_float_type(rows.dtype, [&](auto type) { return body(type, std::false_type{}); });
+        return with_float_type(rows.dtype,
+                               [&](auto type) { return body(type, std::false_type{}); });
     return with_16_bit_type(rows.dtype, [&](auto type) { return body(type, std::true_type{}); });
 }
 

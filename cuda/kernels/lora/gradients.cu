@@ -78,8 +78,10 @@ __global__ void __launch_bounds__(THREADS, TENSOR_CORES ? 2 : 1)
         float total = 0.0f;
 #pragma unroll
         for (int other = 0; other < WARPS; other++) total += of_warp[other][rank][column];
-        if (term.norm.gain) total *= load_float(term.norm.gain, term.norm.gain_dtype, left + column);
-        const float before = job.accumulate ? load_float(gradient.data, gradient.dtype, index) : 0.0f;
+        if (term.norm.gain)
+            total *= load_float(term.norm.gain, term.norm.gain_dtype, left + column);
+        const float before =
+            job.accumulate ? load_float(gradient.data, gradient.dtype, index) : 0.0f;
         store_float(gradient.data, gradient.dtype, index, fmaf(total, term.scale, before));
     }
 }

@@ -19,8 +19,9 @@ __global__ void __launch_bounds__(THREADS) pad_thin(const __grid_constant__ qv_p
 #pragma unroll
     for (int i = 0; i < 4; i++) {
         if (row < source.rows && column + i < source.columns)
-            four.values[i] = load_float(source.data, source.dtype,
-                                        row * source.row_stride + (column + i) * source.column_stride);
+            four.values[i] =
+                load_float(source.data, source.dtype,
+                           row * source.row_stride + (column + i) * source.column_stride);
     }
     store_pack(padding.padded + first, four);
 }
@@ -57,8 +58,8 @@ QV_LAUNCHER qv_launch_digest(const qv_gpu *gpu, const qv_digest_args *args) {
         const unsigned count = unsigned(min64(args->count - first, Arrays::MOST));
         Arrays arrays{};
         memcpy(arrays.list, args->arrays + first, count * sizeof *arrays.list);
-        QV_RETURN_ON_ERROR(launch(gpu, {count, DIGEST_THREADS}, digest_arrays, arrays,
-                                  args->digests + first));
+        QV_RETURN_ON_ERROR(
+            launch(gpu, {count, DIGEST_THREADS}, digest_arrays, arrays, args->digests + first));
     }
     return cudaSuccess;
 }

@@ -17,7 +17,9 @@ struct Share {
 
     DEVICE int64_t left() const { return slice * QV_SLICE_COLUMNS; }
 
-    DEVICE bool has_squares() const { return term.low.squares && blockIdx.y == 0 && first_rank == 0; }
+    DEVICE bool has_squares() const {
+        return term.low.squares && blockIdx.y == 0 && first_rank == 0;
+    }
 
     DEVICE Places places(int step) const {
         return {top + lane_group(),
@@ -39,8 +41,8 @@ DEVICE Share share_of(const qv_shrinkings &job, int rows) {
     const qv_shrinking &term = job.list[blockIdx.y];
     const unsigned rank_steps = unsigned(ceil_div(term.low.rank, RANK_STEP));
     const unsigned piece = blockIdx.x / rank_steps, slices = unsigned(term.low.slices);
-    return {term, piece % slices, int64_t(piece / slices) * rows, blockIdx.x % rank_steps * RANK_STEP,
-            round_up(term.wide.columns, UNIT)};
+    return {term, piece % slices, int64_t(piece / slices) * rows,
+            blockIdx.x % rank_steps * RANK_STEP, round_up(term.wide.columns, UNIT)};
 }
 
 // A norm's gains go into the thin matrix, and its division into the total of the slices.
@@ -146,7 +148,8 @@ __global__ void __launch_bounds__(THREADS, TENSOR_CORES ? 2 : 1)
 
 // Its time is that of waiting for memory, so it asks for everything at once.
 template <class T>
-__global__ void __launch_bounds__(THREADS, 2) shrink_few(const __grid_constant__ qv_shrinkings job) {
+__global__ void __launch_bounds__(THREADS, 2)
+    shrink_few(const __grid_constant__ qv_shrinkings job) {
     const Share share = share_of(job, 8);
     const qv_shrinking &term = share.term;
     const int64_t m = job.rows.m, rank = share.first_rank + threadIdx.x;
@@ -168,8 +171,8 @@ __global__ void __launch_bounds__(THREADS, 2) shrink_few(const __grid_constant__
     const auto normalize = [&](auto gain) {
 #pragma unroll
         for (int step = 0; step < STEPS; step++) {
-            apply_gains(down[step],
-                        load_gains<decltype(gain)>(job.norm, share.places(step).column, share.pitch));
+            apply_gains(down[step], load_gains<decltype(gain)>(job.norm, share.places(step).column,
+                                                               share.pitch));
             add_squares(squares[0], values_of<T>(units[step]));
         }
     };

@@ -80,7 +80,8 @@ class MmaLoop {
         }
     }
 
-    // The same for the second term, which is often less than a stage deep. Empty steps are left out.
+    // The same for the second term, which is often less than a stage deep. Empty steps are left
+    // out.
     template <class T>
     DEVICE void multiply_last(typename Shape::template Sums<SumOf<T>> &sums, Term term) {
         const int rest = max(term.end - term.begin, 0) % ROW;

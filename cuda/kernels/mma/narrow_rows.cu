@@ -60,7 +60,8 @@ __global__ void __launch_bounds__(THREADS)
     const int64_t line = grid_thread() / LANES;
     const bool of_x = line < product.m;
     const int64_t row = of_x ? line : line - product.m, rows = of_x ? product.m : product.n;
-    const int columns = row < rows ? depths_of(product).floats - int(threadIdx.x % LANES * PACK) : 0;
+    const int columns =
+        row < rows ? depths_of(product).floats - int(threadIdx.x % LANES * PACK) : 0;
     const int panels = (columns + QV_PANEL_COLUMNS - 1) / QV_PANEL_COLUMNS;
     void *matrix = of_x ? product.outliers.gathered_x : product.outliers.gathered_weight;
     Pairs *packs = static_cast<Pairs *>(matrix) + row * LANES + threadIdx.x % LANES;
@@ -95,13 +96,15 @@ __global__ void __launch_bounds__(THREADS)
 QV_LAUNCHER qv_launch_narrow_rows(const qv_gpu *gpu, const qv_stored_matrix *matrix, float *units,
                                   void *narrowed) {
     return launch(gpu, {strided_grid(matrix->rows), THREADS},
-                  qv_has_whole_packs(matrix) ? narrow_rows<true> : narrow_rows<false>, *matrix, units, static_cast<f16 *>(narrowed));
+                  qv_has_whole_packs(matrix) ? narrow_rows<true> : narrow_rows<false>, *matrix,
+                  units, static_cast<f16 *>(narrowed));
 }
 
 QV_LAUNCHER qv_launch_column_units(const qv_gpu *gpu, const qv_stored_matrix *matrix,
                                    float *units) {
     return launch(gpu, {dim3(ceil_div(matrix->columns, LANES * PACK)), THREADS},
-                  qv_has_whole_packs(matrix) ? find_column_units<true> : find_column_units<false>, *matrix, units);
+                  qv_has_whole_packs(matrix) ? find_column_units<true> : find_column_units<false>,
+                  *matrix, units);
 }
 
 QV_LAUNCHER qv_launch_narrow_gathered(const qv_gpu *gpu, const qv_scaled_product *product,

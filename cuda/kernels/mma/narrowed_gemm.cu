@@ -34,7 +34,7 @@ class Lines {
 #pragma unroll
         for (int pass = 0; pass < PASSES; pass++) {
             held[pass] = load_pairs<WHOLE>(matrix, (ALONG_DEPTH ? first : depth) + row(pass),
-                                    (ALONG_DEPTH ? depth : first) + pack() * VALUES);
+                                           (ALONG_DEPTH ? depth : first) + pack() * VALUES);
         }
     }
 

@@ -52,7 +52,9 @@ struct ProductTile {
         return shared.rows[Shape::warp_top() + 16 * down + 8 * half + threadIdx.x % WARP / 4];
     }
 
-    DEVICE void multiply(Sums &sums, ProductDepths depths) const { multiply(sums, depths, [] {}); }
+    DEVICE void multiply(Sums &sums, ProductDepths depths) const {
+        multiply(sums, depths, [] {});
+    }
 
     // `meanwhile` is MmaLoop's, and can fetch the factors.
     template <class Work>
@@ -129,8 +131,8 @@ struct ProductTile {
         const qv_layer_output &output = product.output;
         const int lane = threadIdx.x % WARP, left = Shape::warp_left();
         const bool whole = packs_are_whole(product.n, output.y, output.z);
-        const bool only_copies = whole && output.activation == QV_ACTIVATION_NONE && !output.z &&
-                                 !product.accumulates;
+        const bool only_copies =
+            whole && output.activation == QV_ACTIVATION_NONE && !output.z && !product.accumulates;
         Output *slab = reinterpret_cast<Output *>(shared.ring) + threadIdx.x / WARP * ROWS * PITCH;
 #pragma unroll
         for (int first = 0; first < Shape::DOWN; first += SLAB_DOWN) {
@@ -145,7 +147,7 @@ struct ProductTile {
                 const RowUnit row = unit(down, eighth % 2);
                 *reinterpret_cast<uint32_t *>(slab + (8 * eighth + lane / 4) * PITCH + column) =
                     pack_pair<Output>(preactivation(pair[0], row, two.x, two.y),
-                                 preactivation(pair[1], row, two.z, two.w));
+                                      preactivation(pair[1], row, two.z, two.w));
             }
             __syncwarp();
             const int top = Shape::warp_top() + 16 * first, column = left + lane % PACKS * PACK;
@@ -154,7 +156,8 @@ struct ProductTile {
 #pragma unroll
                 for (int i = 0; i < ROWS; i += WARP / PACKS) {
                     const int row = i + lane / PACKS;
-                    const auto z = load_pack<Output, PACK>(slab + row * PITCH + lane % PACKS * PACK);
+                    const auto z =
+                        load_pack<Output, PACK>(slab + row * PITCH + lane % PACKS * PACK);
                     if (top + row < tile.rows && column < tile.columns)
                         store_pack(y + (tile.top + top + row) * product.n, z);
                 }

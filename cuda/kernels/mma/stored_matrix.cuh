@@ -1,8 +1,8 @@
 // Reading a bf16 matrix of any pitch and alignment, eight values at a time.
 #pragma once
 
-#include "kernels/mma/launchers.h"
 #include "kernels/mma/instructions.cuh"
+#include "kernels/mma/launchers.h"
 
 using Pairs = Pack<uint32_t, 4>;
 

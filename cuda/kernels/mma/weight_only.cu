@@ -14,7 +14,8 @@ constexpr int FEATURES = QV_BATCH_FEATURES, DEPTH = QV_BATCH_DEPTH;
 // A lane takes 8 neighbouring columns of a row's UNIT. That isn't the MMA's order of k, but any
 // order does as long as x follows it.
 constexpr int UNIT = 32;
-// A warp takes WARP_FEATURES against all rows. Two groups of warps each take two of a stage's units.
+// A warp takes WARP_FEATURES against all rows. Two groups of warps each take two of a stage's
+// units.
 constexpr int WARP_FEATURES = 32, WEIGHT_TILES = WARP_FEATURES / 16;
 constexpr int WARPS_A_GROUP = FEATURES / WARP_FEATURES, WARPS = 2 * WARPS_A_GROUP;
 constexpr int THREADS = WARPS * WARP, JOIN_WARPS = 4;

@@ -27,8 +27,8 @@ struct alignas(16) StateBooks {
 
     // As look_up(), whose dot product also adds the book's offset.
     __device__ float second_entry(const Codes &codes, int i, float scale) const {
-        const uint32_t offset = __dp4a(codes.words[i / 4], 4u << (i % 4 * 8),
-                                       qv_is_wide(scale) ? WIDE_OFFSET : 0u);
+        const uint32_t offset =
+            __dp4a(codes.words[i / 4], 4u << (i % 4 * 8), qv_is_wide(scale) ? WIDE_OFFSET : 0u);
         return at_byte_offset(dynamic[QV_CODE_BOOK_UNSIGNED].values, offset);
     }
 };
@@ -118,12 +118,13 @@ struct Operands {
         }
     }
 
-    // Gives a signed moment the code for zero where code 0 stands for it, and in the padding. No step
-    // writes code 0, so that is rare. The whole CTA calls it.
+    // Gives a signed moment the code for zero where code 0 stands for it, and in the padding. No
+    // step writes code 0, so that is rare. The whole CTA calls it.
     __device__ void settle_code_0(int block_size) {
         for_moments([&](int k) {
             if (book_of(k) != QV_CODE_BOOK_SIGNED) return;
-            if (block_size <= WARP_VALUES && !__any_sync(ALL_LANES, has_code(moments[k], 0))) return;
+            if (block_size <= WARP_VALUES && !__any_sync(ALL_LANES, has_code(moments[k], 0)))
+                return;
             auto &words = moments[k].words;
             // The rule asks only whether the highest code is 0, the last, or any between.
             constexpr uint32_t LAST = QV_CODE_BOOK_SIZE - 1;
@@ -137,7 +138,8 @@ struct Operands {
             const bool is_zero = qv_code_0_is_zero(scales[k], top[0]);
 #pragma unroll
             for (int w = 0; w < HELD / 4; w++) {
-                const uint32_t second = has(QV_MOMENT_SECOND) ? moments[QV_MOMENT_SECOND].words[w] : ~0u;
+                const uint32_t second =
+                    has(QV_MOMENT_SECOND) ? moments[QV_MOMENT_SECOND].words[w] : ~0u;
                 const uint32_t zeros = __vcmpeq4(is_zero ? words[w] : words[w] | second, 0);
                 words[w] |= zeros & QV_SIGNED_ZERO_CODE * EACH_BYTE;
             }

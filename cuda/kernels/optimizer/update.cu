@@ -184,7 +184,8 @@ __device__ Codes encode_moment(const qv_gpu_state_book &book, bool is_signed,
     // Times this, a sum below 256 becomes a number whose bits count 65536ths, so byte 2 is its
     // whole part.
     constexpr float TO_BYTE_2 = 0x1p-133f;
-    const float start = __int_as_float((is_signed ? QV_SIGNED_ZERO_CODE * QV_CODE_UNIT : 0) + threshold);
+    const float start =
+        __int_as_float((is_signed ? QV_SIGNED_ZERO_CODE * QV_CODE_UNIT : 0) + threshold);
     uint32_t unit = __float_as_uint(is_signed ? -TO_BYTE_2 : TO_BYTE_2);
     asm("" : "+r"(unit)); // from a register, it takes each value's sign in one instruction
     return gather_levels([&](int i) {
@@ -215,8 +216,9 @@ __device__ void requantize(Operands &operands, const float (&moments)[MOMENTS][H
         if (is_signed || rule.unsigned_second) {
             operands.moments[k] = encode_moment(book, is_signed, moments[k], inverse, threshold);
         } else {
-            operands.moments[k] = gather_levels(
-                [&](int i) -> uint32_t { return qv_wide_position(moments[k][i] * inverse, threshold); });
+            operands.moments[k] = gather_levels([&](int i) -> uint32_t {
+                return qv_wide_position(moments[k][i] * inverse, threshold);
+            });
         }
     });
 }

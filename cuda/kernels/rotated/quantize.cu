@@ -37,7 +37,8 @@ __global__ void __launch_bounds__(MAX_THREADS)
         const Summary span = Summary{largest_magnitude(piece), squares}.over_warp(NORMALIZES);
         if (threadIdx.x % WARP == 0) summaries[turn][threadIdx.x / WARP] = span;
         team.sync();
-        const Summary whole = over_spans(summaries[turn] + team.first_warp(), team.warps(), NORMALIZES);
+        const Summary whole =
+            over_spans(summaries[turn] + team.first_warp(), team.warps(), NORMALIZES);
         if (team.thread == 0) job.scales[row] = stored_scale(whole, job.norm, columns);
         store_pack(job.codes + row * job.pitch + place,
                    piece_codes(piece.values, codes_per_unit(scale_from(whole.largest))),

@@ -97,7 +97,8 @@ QV_LAUNCHER qv_launch_transpose_rotated(const qv_gpu *gpu, const qv_rotated_tran
         pieces_are_whole(layer.k, layer.codes) && pieces_are_whole(layer.n, job->codes, job->pitch);
     const int64_t tiles = max64(ceil_div(layer.n, GROUP), 1) * ceil_div(layer.k, THREADS);
     const Launch shape{dim3(tiles * (1 + job->further)), THREADS, 0, true};
-    QV_RETURN_ON_ERROR(
-        launch(gpu, shape, whole ? transpose<false, true> : transpose<false, false>, *job, unsigned(tiles)));
-    return launch(gpu, shape, whole ? transpose<true, true> : transpose<true, false>, *job, unsigned(tiles));
+    QV_RETURN_ON_ERROR(launch(gpu, shape, whole ? transpose<false, true> : transpose<false, false>,
+                              *job, unsigned(tiles)));
+    return launch(gpu, shape, whole ? transpose<true, true> : transpose<true, false>, *job,
+                  unsigned(tiles));
 }

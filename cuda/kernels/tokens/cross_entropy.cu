@@ -55,8 +55,8 @@ struct LogitRow {
     DEVICE int left_from(int64_t column) const { return int(min64(classes - column, PACK * WARP)); }
 
     DEVICE Pack<T, PACK> &kept(int64_t round, int d) const {
-        return reinterpret_cast<Pack<T, PACK> *>(&shared + 1)[(int(round) * DEPTH + d) * blockDim.x +
-                                                              threadIdx.x];
+        return reinterpret_cast<Pack<T, PACK> *>(
+            &shared + 1)[(int(round) * DEPTH + d) * blockDim.x + threadIdx.x];
     }
 
     // Past the row's end lies -infinity.
@@ -155,14 +155,15 @@ struct LogitRow {
 // The gradient may replace the logits. It is divided by *counted, if that is given.
 template <class T, bool WHOLE>
 __global__ void __launch_bounds__(MOST_ROW_THREADS, 1)
-    score_rows(qv_cross_entropy_args args, const int64_t *counted, float *row_losses, int kept_rounds) {
+    score_rows(qv_cross_entropy_args args, const int64_t *counted, float *row_losses,
+               int kept_rounds) {
     extern __shared__ __align__(16) uint8_t bytes[];
     let_next_kernel_start();
     wait_for_previous_kernel();
     for (int64_t index = blockIdx.x; index < args.rows; index += gridDim.x) {
         const int64_t first = index * args.classes;
         const LogitRow<T, WHOLE> row{static_cast<const T *>(args.logits) + first, args.classes,
- *reinterpret_cast<WarpSums *>(bytes), kept_rounds};
+                                     *reinterpret_cast<WarpSums *>(bytes), kept_rounds};
         T *grad = args.grad_logits ? static_cast<T *>(args.grad_logits) + first : nullptr;
         const int32_t target = args.targets[index];
         if (target == args.ignore_index || target < 0 || target >= args.classes) {
@@ -189,7 +190,8 @@ cudaError_t launch_rows(const qv_gpu *gpu, const qv_cross_entropy_args &args,
     const int64_t wanted_bytes = args.grad_logits ? args.classes * dtype_bytes(args.dtype) : 0;
     const int kept_rounds = int(min64(ceil_div(wanted_bytes, round_bytes),
                                       (gpu->max_shared_bytes - sizeof(WarpSums)) / round_bytes));
-    const Launch shape{strided_grid(args.rows), threads, sizeof(WarpSums) + kept_rounds * round_bytes, true};
+    const Launch shape{strided_grid(args.rows), threads,
+                       sizeof(WarpSums) + kept_rounds * round_bytes, true};
     const bool whole = packs_are_whole(args.classes, args.logits, args.grad_logits);
     return with_float_type(args.dtype, [&](auto type) {
         using T = decltype(type);

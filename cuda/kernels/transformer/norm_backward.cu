@@ -114,15 +114,15 @@ struct GradientRow {
 
 template <class T, bool WHOLE>
 __global__ void __launch_bounds__(MOST_THREADS, WHOLE && sizeof(T) == 2 ? 2 : 1)
-    norm_backward(const __grid_constant__ qv_norm_backward_args args, float *slab_sums, int rows_ahead) {
+    norm_backward(const __grid_constant__ qv_norm_backward_args args, float *slab_sums,
+                  int rows_ahead) {
     let_next_kernel_start();
     wait_for_previous_kernel();
     for (int64_t index = blockIdx.x; index < args.rows; index += gridDim.x) {
         GradientRow<T, WHOLE> row{args, index * args.columns, {}};
 #pragma unroll
         for (int i = 0; i < HELD_PACKS; i++) row.held[i] = row.load(row.column_of(i));
-        if (WHOLE && threadIdx.x == 0 && index + rows_ahead < args.rows)
-            row.prefetch(rows_ahead);
+        if (WHOLE && threadIdx.x == 0 && index + rows_ahead < args.rows) row.prefetch(rows_ahead);
         row.run(slab_sums ? slab_sums + blockIdx.x * args.columns : nullptr, index == blockIdx.x);
     }
 }

@@ -128,7 +128,8 @@ __global__ void __launch_bounds__(MMA_THREADS)
                 load_matrices(b, shared_address(&keys.chunks[16 * down + lane % 8 + lane / 16 * 8]
                                                             [2 * step + lane / 8 % 2]));
                 mma<Operand, TURING>(reinterpret_cast<Sums &>(scores[8 * down]), rows.q[step], b);
-                mma<Operand, TURING>(reinterpret_cast<Sums &>(scores[8 * down + 4]), rows.q[step], b + 2);
+                mma<Operand, TURING>(reinterpret_cast<Sums &>(scores[8 * down + 4]), rows.q[step],
+                                     b + 2);
             }
             if constexpr (NARROWED) narrowed.restore_scores(scores, keys.units);
             values.finish_loading();
@@ -147,9 +148,9 @@ __global__ void __launch_bounds__(MMA_THREADS)
                     b,
                     shared_address(&values.chunks[16 * step + lane % 16][2 * across + lane / 16]));
                 mma<Operand, TURING>(reinterpret_cast<Sums &>(rows.weighted[8 * across]),
-                               rows.weights[step], b);
+                                     rows.weights[step], b);
                 mma<Operand, TURING>(reinterpret_cast<Sums &>(rows.weighted[8 * across + 4]),
-                               rows.weights[step], b + 2);
+                                     rows.weights[step], b + 2);
             }
         }
         if constexpr (NARROWED) narrowed.restore_sums();
@@ -179,8 +180,8 @@ QV_LAUNCHER qv_launch_plain_prompt(const qv_gpu *gpu, const qv_prompt_job *job) 
 }
 
 QV_LAUNCHER qv_launch_turing_prompt(const qv_gpu *gpu, const qv_prompt_job *job) {
-    return with_16_bit_type(
-        job->args.dtype, [&](auto type) { return launch_mma<decltype(type), true>(gpu, *job); });
+    return with_16_bit_type(job->args.dtype,
+                            [&](auto type) { return launch_mma<decltype(type), true>(gpu, *job); });
 }
 
 QV_LAUNCHER qv_launch_ampere_prompt(const qv_gpu *gpu, const qv_prompt_job *job) {

@@ -19,9 +19,10 @@ struct RowBlock {
         const uint32_t number = index / uint32_t(args.kv_heads), most = uint32_t(job.most_blocks);
         const uint32_t sequences = uint32_t(args.sequence_count);
         const qv_block_place place =
-            job.places          ? job.places[number]
-            : job.longest_first ? qv_block_place{int32_t(number % sequences), int32_t(number / sequences)}
-                                : qv_block_place{int32_t(number / most), int32_t(number % most)};
+            job.places ? job.places[number]
+            : job.longest_first
+                ? qv_block_place{int32_t(number % sequences), int32_t(number / sequences)}
+                : qv_block_place{int32_t(number / most), int32_t(number % most)};
         if (place.sequence < 0) return;
         sequence = qv_sequence_at(&args, place.sequence);
         kv_head = index % uint32_t(args.kv_heads);
@@ -142,8 +143,7 @@ struct WarpRows {
                 const Pack<T, 8> pack = gather_pack<T>(weighted, h, i, factor);
                 const int element = 32 * i + threadIdx.x % 4 * 8;
                 if (own < block.rows && element < args.head_size)
-                    store_pack(head_at<T>(args.y, row, head) + element, pack, 8,
-                               y_is_aligned);
+                    store_pack(head_at<T>(args.y, row, head) + element, pack, 8, y_is_aligned);
             }
             if (own < block.rows && threadIdx.x % 4 == 0)
                 write_log_sum_exp(args, row, head, softmax[h].largest, total);

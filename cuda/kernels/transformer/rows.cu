@@ -112,8 +112,10 @@ struct NormRow {
     DEVICE void write() const {
         const qv_row_norm norm = measure();
         for_each_pack([&](int64_t column, Floats values) {
-            const Floats weight = load_vector(args.weight, args.weight_dtype, column, args.columns, whole, 1.0f);
-            const Floats bias = load_vector(args.bias, args.weight_dtype, column, args.columns, whole, 0.0f);
+            const Floats weight =
+                load_vector(args.weight, args.weight_dtype, column, args.columns, whole, 1.0f);
+            const Floats bias =
+                load_vector(args.bias, args.weight_dtype, column, args.columns, whole, 0.0f);
 #pragma unroll
             for (int i = 0; i < PACK; i++) {
                 const float centered =

@@ -6,7 +6,6 @@
 //   finish<N>(sums)                 waits for all but the last N products, if they are ASYNCHRONOUS
 #pragma once
 
-
 #include "kernels/mma/instructions.cuh"
 #include "kernels/transformer/fragments.cuh"
 #include "kernels/transformer/sides.cuh"
@@ -199,7 +198,8 @@ class TiledBackward {
         const qv_row_range needed{met_by(0).begin, met_by(OWN - 1).end};
         if (needed.begin >= needed.end) return;
         // A team is the warps that issue a product together.
-        const int team = __shfl_sync(ALL_LANES, own_row(0) / Cores::TEAM_ROWS, 0) * Cores::TEAM_ROWS;
+        const int team =
+            __shfl_sync(ALL_LANES, own_row(0) / Cores::TEAM_ROWS, 0) * Cores::TEAM_ROWS;
         const bool idle = team >= covered.end || team + Cores::TEAM_ROWS <= covered.begin;
         const qv_row_range of_team{met_by(team).begin,
                                    idle ? 0 : met_by(team + Cores::TEAM_ROWS - 1).end};
