@@ -1,4 +1,4 @@
-/** Quaver: 8-bit linear layers, fused dense layers and 8-bit optimizers, in Node and browsers. */
+/** Quaver: 8-bit and 4-bit models, layers and fine-tuning, in Node and browsers. */
 export { init } from "./runtime/init.js";
 export { Tensor } from "./tensors/tensor.js";
 export { Int8Weight } from "./tensors/int8-weight.js";

@@ -1,4 +1,4 @@
-"""Quaver: 8-bit linear layers, fused dense layers and 8-bit optimizers on CPUs and CUDA GPUs.
+"""Quaver: 8-bit and 4-bit models, layers and fine-tuning on CPUs and CUDA GPUs.
 
 The ops take NumPy arrays or anything else that speaks DLPack, without a copy, run where their
 inputs live, and return `Tensor`s. For PyTorch, import `quaver.torch`.

@@ -69,7 +69,7 @@ export function rmsNorm(
 /**
  * The gradient of `rmsNorm`'s x, which is also the residual's. `sum` is what that normed: its `sum`,
  * or its x if it had no residual. `gradSum` is the gradient of that `sum`, and `gradWeight` gets the
- * weight's. On the CPU only.
+ * weight's.
  */
 export function rmsNormBackward(
   s: Session,
@@ -106,7 +106,7 @@ export function rope(
   return call(s, "rope", { x, positions, frequencies, options, y: NEW }).y;
 }
 
-/** The gradient of `rope`'s x. On the CPU only. */
+/** The gradient of `rope`'s x. */
 export function ropeBackward(
   s: Session,
   gradY: Tensor,
@@ -154,7 +154,7 @@ export function attention(
   return call(s, "attention", { q, k, v, sequences, options: rest, y: NEW, logSumExp }).y;
 }
 
-/** The gradients of `attention`, from its arguments and both of its results. On the CPU only. */
+/** The gradients of `attention`, from its arguments and both of its results. */
 export function attentionBackward(
   s: Session,
   gradY: Tensor,

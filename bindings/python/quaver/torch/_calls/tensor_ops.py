@@ -70,10 +70,10 @@ def call_op(op: str, *arguments: Any) -> tuple[Any, ...]:
 
 @uncompiled
 def call_without_gradient(op: str, *arguments: Any) -> tuple[Any, ...]:
-    """For an op that has no backward op, so that leaving it out of autograd would be a mistake."""
+    """For an op that sits between layers, where silently cutting autograd's graph is a mistake."""
     if needs_grad(*(each for each in arguments if isinstance(each, Tensor))):
         raise UnsupportedError(
-            f"{op} has no gradient yet, but an input needs one; call it under torch.no_grad()"
+            f"{op} has no gradient in autograd, but an input needs one; use torch.no_grad()"
         )
     outputs = call_op(op, *arguments)
     for written in arguments[-len(outputs) :]:
