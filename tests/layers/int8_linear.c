@@ -133,3 +133,58 @@ TEST(a_quantized_layer_stays_near_the_float_one) {
             }
         }
 }
+
+enum { REWRITES = 3 };
+
+typedef struct rewritten_layer {
+    const qv_weight *weight;
+    qv_tensor *x, *matrices[REWRITES], *outputs[REWRITES];
+} rewritten_layer;
+
+static qv_status rewrite_and_multiply(void *user) {
+    const rewritten_layer *layer = user;
+    qv_status status = QV_OK;
+    for (int i = 0; i < REWRITES && status == QV_OK; i++) {
+        status = qv_weight_quantize_into(context, layer->matrices[i], NULL, NULL, layer->weight);
+        if (status == QV_OK)
+            status = qv_int8_linear(context, layer->x, layer->weight, NULL, NULL, layer->outputs[i],
+                                    NULL);
+    }
+    return status;
+}
+
+static void check_rewritten_layer(qv_format format, layer_size size) {
+    array *x = repeated(standard_input(QV_BF16, SHAPE(distinct_rows(size.m), size.k), 8),
+                        SHAPE(size.m, size.k));
+    array *wanted[REWRITES], *found[REWRITES];
+    rewritten_layer layer = {.x = in(x)};
+    for (int i = 0; i < REWRITES; i++) {
+        array *values = repeated(gaussian(QV_BF16, SHAPE(distinct_columns(size.n), size.k), 0.02),
+                                 SHAPE(size.n, size.k));
+        wanted[i] = zeros(QV_BF16, SHAPE(size.m, size.n));
+        found[i] = zeros_like(wanted[i]);
+        layer.weight = quantize_weight_as(format, values);
+        layer.matrices[i] = in(values);
+        layer.outputs[i] = in(found[i]);
+        RUN(qv_int8_linear(context, layer.x, layer.weight, NULL, NULL, out(wanted[i]), NULL));
+    }
+    qv_graph *graph = NULL;
+    if (target.cuda) {
+        MUST(qv_graph_record(context, rewrite_and_multiply, &layer, &graph));
+        RUN(qv_graph_replay(context, graph));
+    } else {
+        RUN(rewrite_and_multiply(&layer));
+    }
+    qv_graph_destroy(graph);
+    for (int i = 0; i < REWRITES; i++) expect_same("y", fetch(found[i]), wanted[i]);
+}
+
+/* A GPU may start a kernel before the previous one has ended, and in a graph it gets no delay. */
+TEST(a_product_sees_the_weight_that_the_call_before_wrote) {
+    static const layer_size sizes[] = {{3, 272, 80},     {1, 2048, 2048},  {12, 1024, 2048},
+                                       {40, 2048, 1024}, {130, 8208, 520}, {1100, 528, 4200}};
+    const size_list list = {sizes, COUNT(sizes), 12};
+    for (const layer_size *size = NULL; (size = next_size(&list, size));)
+        CASE("m=%d k=%d n=%d", (int)size->m, (int)size->k, (int)size->n)
+            EACH_FORMAT(format) check_rewritten_layer(format, *size);
+}

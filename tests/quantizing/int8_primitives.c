@@ -165,6 +165,11 @@ TEST(integer_products_are_exact) {
                 check_random_matmul(*size);
 }
 
+/* Some releases of cuBLASLt decline these, as for a large vocabulary. */
+TEST(integer_products_of_more_than_65536_columns_are_exact) {
+    check_random_matmul((layer_size){3, 32, 65540});
+}
+
 TEST(the_longest_integer_product_is_exact_and_a_longer_one_is_refused) {
     const array *lowest = filled(QV_I8, SHAPE(1, QV_INT8_MAX_DEPTH), -128);
     check_matmul((layer_size){2, QV_INT8_MAX_DEPTH, 3}, lowest, lowest);
