@@ -1,6 +1,8 @@
 """`fuse_` under `generate`, with each kind of cache."""
 
 import copy
+import io
+import pickle
 
 import pytest
 import torch
@@ -98,6 +100,27 @@ def test_a_cache_passes_between_both_paths_and_its_copies_stay_apart(family, dev
     check(fused, cache, 12, 13)
     check(ordinary, cache, 13, 14)
     check(fused, cache, 14, 16)
+
+
+@pytest.mark.parametrize("static", [False, True])
+@torch.no_grad()
+def test_a_pickled_cache_goes_on_along_both_paths(static, device):
+    fused, ordinary = pair(base(), device)
+    tokens = TOKENS.to(device)
+    wanted = ordinary(tokens).logits
+    keyword, _ = cache_of(ordinary(tokens))
+    cache = transformers.StaticCache(fused.config, 16) if static else transformers.DynamicCache()
+    fused(tokens[:, :8], **{keyword: cache})
+    cache = pickle.loads(pickle.dumps(cache))
+    for model, place in zip((fused, fused, ordinary), range(8, 11), strict=True):
+        found = model(tokens[:, place, None], **{keyword: cache}).logits
+        assert_close([found], [wanted[:, place, None]])
+
+    file = io.BytesIO()
+    fused(tokens[:, 11:], **{keyword: cache})
+    torch.save(cache.layers[0].keys, file)
+    loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert torch.equal(loaded, cache.layers[0].keys)
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

@@ -2,11 +2,9 @@
 
 C wants a row for each token. So a layer's `keys` and `values` become transposed views of such rows,
 which have the shape that transformers expects: either path can go on from what the other left.
-
-The `keys` that a layer shows carry their room, a plain tuple so that they pickle as before: the
-values that go with them, the rows, both tensors with all their places, and where the next key goes.
 """
 
+from collections import OrderedDict
 from typing import Any
 
 import torch
@@ -19,6 +17,16 @@ Rows = tuple[Tensor, Tensor]  # keys and values, each [batch * places, heads, si
 
 _ROOM = "_quaver_room"
 _SPARE_ROWS = 256  # so that a short answer never moves the cache
+
+
+class _Room(tuple[Any, ...]):
+    """The `keys` that a layer shows carry this: the values that go with them, the rows, both
+    tensors with all their places, and where the next key goes."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no room, as pickle would give each of these views memory of its own. What
+        stands in its place is empty, and of a class that `torch.load` trusts."""
+        return OrderedDict, ()
 
 
 class Cache:
@@ -137,7 +145,7 @@ def _show_new_keys(layer: Any, room: tuple[Any, ...], held: int, new: int) -> No
         kept = kept if layer.record_past else min(kept, layer.sliding_window - 1)
     layer.keys = whole[0].narrow(2, end - kept, kept)
     layer.values = whole[1].narrow(2, end - kept, kept)
-    vars(layer.keys)[_ROOM] = layer.values, rows, whole, end
+    vars(layer.keys)[_ROOM] = _Room((layer.values, rows, whole, end))
 
 
 class _Growing(CacheLayer):
@@ -150,7 +158,7 @@ class _Growing(CacheLayer):
     def open(self) -> Rows:
         layer, held = self._layer, self._held
         self._initialize()
-        shown_values, rows, whole, end = vars(layer.keys).pop(_ROOM, (None, None, None, None))
+        shown_values, rows, whole, end = vars(layer.keys).pop(_ROOM, None) or 4 * (None,)
         if (
             shown_values is not layer.values
             or end is None
@@ -182,7 +190,8 @@ class _Static(CacheLayer):
         if not room or room[0] is not layer.values:
             with torch.inference_mode(layer.keys.is_inference()):
                 whole = self._laid_out("keys"), self._laid_out("values")
-                room = vars(layer.keys)[_ROOM] = layer.values, _as_rows(*whole), whole, None
+                room = _Room((layer.values, _as_rows(*whole), whole, None))
+                vars(layer.keys)[_ROOM] = room
         return room[1]  # type: ignore[no-any-return]
 
     def _laid_out(self, name: str) -> Tensor:
