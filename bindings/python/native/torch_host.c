@@ -117,13 +117,17 @@ static void *allocate_scratch(void *user, size_t bytes, qv_device device, void *
     return memory;
 }
 
+/* A graph's scratch may go while an exception is pending, as when its recording has failed. */
 static void release_scratch(void *user, void *memory, size_t bytes, qv_device device,
                             void *stream) {
     (void)user, (void)bytes, (void)device, (void)stream;
     PyGILState_STATE gil = PyGILState_Ensure();
+    PyObject *type, *exception, *traceback;
+    PyErr_Fetch(&type, &exception, &traceback);
     PyObject *result = PyObject_CallFunction(torch.release, "N", PyLong_FromVoidPtr(memory));
     if (!result) PyErr_WriteUnraisable(torch.release);
     Py_XDECREF(result);
+    PyErr_Restore(type, exception, traceback);
     PyGILState_Release(gil);
 }
 

@@ -244,6 +244,28 @@ def test_a_replay_gives_the_bits_of_single_calls_and_never_waits(format, cuda, m
     assert torch.equal(logits("default"), found)
 
 
+def test_a_recording_that_fails_midway_keeps_its_cause(cuda, monkeypatch):
+    def generate(midway):
+        def record(gpu, work):
+            return real_record(gpu, lambda: (work(), midway(), work()))
+
+        monkeypatch.setattr(recorded_step, "_record", record)
+        return model.generate(TOKENS.to(cuda), max_new_tokens=3).tolist()
+
+    def interrupt():
+        raise KeyboardInterrupt
+
+    def wait_in_another_thread():
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(torch.cuda.synchronize).exception()  # CUDA refuses, and ends the recording
+
+    model, real_record = fuse_(deep(format="int8_rotated").to(cuda)), recorded_step._record
+    wanted = model.generate(TOKENS.to(cuda), max_new_tokens=3).tolist()
+    with pytest.raises(KeyboardInterrupt):
+        generate(interrupt)
+    assert generate(wait_in_another_thread) == wanted
+
+
 def test_threads_generate_side_by_side(cuda):
     def generate(row):
         return model.generate(TOKENS[row % 3, None].to(cuda), max_new_tokens=6).tolist()
