@@ -53,6 +53,29 @@ __global__ void copy_strided(const __grid_constant__ qv_copy_args args, int64_t 
     }
 }
 
+// Some columns of a matrix, as a block's layers that aren't joined move them. Sizes are in packs.
+struct PackedRows {
+    const uint4 *source;
+    uint4 *destination;
+    int64_t count, width, source_pitch, destination_pitch;
+};
+
+__global__ void copy_rows(const __grid_constant__ PackedRows rows) {
+    wait_for_previous_kernel();
+    for (int64_t pack = grid_thread(); pack < rows.count; pack += grid_threads()) {
+        const int64_t row = pack / rows.width, column = pack - row * rows.width;
+        rows.destination[row * rows.destination_pitch + column] =
+            rows.source[row * rows.source_pitch + column];
+    }
+}
+
+bool has_packed_rows(const qv_copy_args &args, int64_t pack) {
+    return args.rank == 2 && args.source_dtype == args.destination_dtype &&
+           args.source_strides[1] == 1 && args.destination_strides[1] == 1 &&
+           (args.shape[1] | args.source_strides[0] | args.destination_strides[0]) % pack == 0 &&
+           is_aligned(args.source, sizeof(uint4)) && is_aligned(args.destination, sizeof(uint4));
+}
+
 } // namespace
 
 QV_LAUNCHER qv_launch_copy(const qv_gpu *gpu, const qv_copy_args *args) {
@@ -64,6 +87,17 @@ QV_LAUNCHER qv_launch_copy(const qv_gpu *gpu, const qv_copy_args *args) {
         return cudaMemcpyAsync(args->destination, args->source,
                                count * dtype_bytes(args->source_dtype), cudaMemcpyDefault,
                                gpu->stream);
+    }
+    const int64_t pack = int64_t(sizeof(uint4)) / dtype_bytes(args->source_dtype);
+    if (has_packed_rows(*args, pack)) {
+        const PackedRows rows{static_cast<const uint4 *>(args->source),
+                              static_cast<uint4 *>(args->destination),
+                              count / pack,
+                              args->shape[1] / pack,
+                              args->source_strides[0] / pack,
+                              args->destination_strides[0] / pack};
+        return launch(gpu, {strided_grid(ceil_div(rows.count, THREADS)), THREADS, 0, true},
+                      copy_rows, rows);
     }
     return launch(gpu, {strided_grid(ceil_div(count, THREADS)), THREADS}, copy_strided, *args,
                   count);

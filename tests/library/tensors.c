@@ -164,6 +164,33 @@ TEST(copies_work_between_any_two_placements) {
     check_copy(zeros(QV_F32, SHAPE(3, 0)), zeros(QV_F16, SHAPE(3, 0)));
 }
 
+/* A GPU moves 16 bytes at a time where every row allows it. */
+TEST(a_copy_of_some_columns_leaves_the_others) {
+    enum { ROWS = 150, FROM = 80, TO = 112 };
+    static const int64_t cuts[][3] = {
+        {16, 32, 48}, {0, 64, 16}, {3, 32, 48}, {16, 5, 48}, {0, 0, 9}};
+    for (qv_dtype dtype = QV_F32; dtype <= QV_I32; dtype++)
+        for (size_t i = 0; i < COUNT(cuts); i++)
+            CASE("%s, cut %d", qv_dtype_name(dtype), (int)i) {
+                const int64_t from = cuts[i][0], to = cuts[i][1], width = cuts[i][2];
+                const array *values = counting(dtype, SHAPE(ROWS, FROM));
+                array *wanted = zeros(dtype, SHAPE(ROWS, TO));
+                for (int64_t row = 0; row < ROWS; row++)
+                    for (int64_t j = 0; j < width; j++)
+                        set(wanted, row * TO + to + j, get(values, row * FROM + from + j));
+                qv_tensor *source = NULL, *destination = NULL, *views[2] = {NULL, NULL};
+                MUST(qv_tensor_create(context, dtype, 2, SIZES(ROWS, FROM), &source));
+                MUST(qv_tensor_create(context, dtype, 2, SIZES(ROWS, TO), &destination));
+                RUN(qv_tensor_write(context, values->data, values->bytes, keep_tensor(source)));
+                MUST(qv_tensor_view(source, from, 2, SIZES(ROWS, width), SIZES(FROM, 1), views));
+                MUST(qv_tensor_view(destination, to, 2, SIZES(ROWS, width), SIZES(TO, 1),
+                                    views + 1));
+                RUN(qv_tensor_copy(context, keep_tensor(views[0]), keep_tensor(views[1])));
+                expect_same("the matrix", read_all(keep_tensor(destination), wanted->shape),
+                            wanted);
+            }
+}
+
 TEST_ON(ON_GPUS, copies_work_between_any_two_devices) {
     for (qv_device_kind from = QV_DEVICE_CPU; from <= QV_DEVICE_CUDA; from++)
         for (qv_device_kind to = QV_DEVICE_CPU; to <= QV_DEVICE_CUDA; to++)
