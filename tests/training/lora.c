@@ -154,6 +154,31 @@ TEST(an_adapted_row_has_the_same_bits_in_any_batch) {
         }
 }
 
+/* On a GPU, few rows read the matrix where it is, and more convert it a piece at a time. */
+TEST(a_matrix_of_another_dtype_serves_both_passes) {
+    static const layer_size sizes[] = {
+        {1, 64, 40}, {9, 77, 131}, {16, 40, 8}, {17, 301, 70}, {40, 264, 96}};
+    static const qv_dtype dtypes[] = {QV_F32, QV_F16, QV_BF16};
+    for (size_t i = 0; i < COUNT(sizes); i++)
+        for (int pair = 0; pair < 6; pair++) {
+            const qv_dtype dtype = dtypes[pair % 3], stored = dtypes[(pair + 1 + pair / 3) % 3];
+            const int64_t m = sizes[i].m, k = sizes[i].k, n = sizes[i].n;
+            CASE("m=%d, %s by %s", (int)m, qv_dtype_name(dtype), qv_dtype_name(stored)) {
+                array *weight = gaussian(stored, SHAPE(n, k), 1 / sqrt((double)(n + k)));
+                array *x = gaussian(dtype, SHAPE(m, k), 1), *grad_x = zeros_like(x);
+                array *grad_y = gaussian(dtype, SHAPE(m, n), 1), *y = zeros_like(grad_y);
+                array *a = zeros(QV_F32, SHAPE(4, k)), *b = zeros(QV_F32, SHAPE(n, 4));
+                RUN(qv_lora_linear(context, in(x), NULL, in(weight), NULL, in(a), in(b), NULL,
+                                   out(y)));
+                expect_close("y", y, product(to_matrix(x), transpose(to_matrix(weight))));
+                RUN(qv_lora_linear_backward(context, in(grad_y), in(x), NULL, in(weight), in(a),
+                                            in(b), NULL, out(grad_x), out(zeros_like(a)),
+                                            out(zeros_like(b))));
+                expect_close("grad_x", grad_x, product(to_matrix(grad_y), to_matrix(weight)));
+            }
+        }
+}
+
 TEST_ON(ON_ONE_CPU_TIER, a_frozen_layer_takes_one_weight_and_sane_options) {
     array *x = gaussian(QV_F32, SHAPE(3, 8), 1), *matrix = gaussian(QV_F32, SHAPE(8, 8), 1);
     array *y = zeros_like(x);
