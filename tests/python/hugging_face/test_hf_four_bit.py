@@ -1,11 +1,13 @@
 """4-bit models in transformers, PEFT and diffusers, beside bitsandbytes'."""
 
+import copy
 import json
 
 import peft
 import pytest
 import torch
 import transformers
+from peft import prepare_model_for_kbit_training
 from safetensors.torch import load_file, save_file
 
 import quaver
@@ -15,6 +17,7 @@ from hf_models import TOKENS, build, load, logits
 from quaver import errors
 from quaver.cli import main
 from quaver.hf import QuaverConfig
+from quaver.torch._weights.storage import Storage
 from reference import all_equal, error
 from small_mlp import stored
 
@@ -127,6 +130,32 @@ def test_a_model_goes_to_the_gpu_by_default(model_folders, cuda):
     assert model.device.type == cuda and qt.quantization_report(model).int8
     assert all_equal((each.cpu() for each in stored(model)), stored(on_cpu))
     assert error(logits(model), logits(on_cpu)) < 1e-5
+
+
+def test_preparing_for_training_decodes_no_weight(tmp_path, device, monkeypatch):
+    build("mixtral").bfloat16().save_pretrained(tmp_path)
+    model = load_4bit(tmp_path, device, **NF4)
+    expected = logits(torch.nn.Module.float(copy.deepcopy(model)))
+    with monkeypatch.context() as patch:
+        patch.delattr(Storage, "decode")
+        prepare_model_for_kbit_training(model)
+    assert {each.dtype for each in model.parameters()} == {torch.float32}
+    assert torch.equal(logits(model), expected)
+
+
+@pytest.mark.parametrize("name", ["float32", "float16", "bfloat16"])
+def test_a_gpu_multiplies_float32_in_the_compute_dtype(tmp_path, device, name):
+    build("mixtral").save_pretrained(tmp_path)
+    block = load_4bit(tmp_path, device, bnb_4bit_compute_dtype=name).model.layers[0]
+    dtype = getattr(torch, name) if device == "cuda" else torch.float32
+    x = torch.randn(5, 64, device=device, requires_grad=True)
+    routing = torch.arange(10, device=device).view(5, 2) % 8, torch.rand(5, 2, device=device)
+    for layer, more in (block.self_attn.q_proj, ()), (block.mlp.experts, routing):
+        ours, expected = layer(x, *more), layer(x.to(dtype), *more).float()
+        assert ours.dtype == torch.float32 and torch.equal(ours, expected)
+        assert torch.equal(*(torch.autograd.grad(y.sum(), x)[0] for y in (ours, expected)))
+        with torch.autocast(device, torch.bfloat16):
+            assert torch.equal(layer(x, *more).float(), layer(x.bfloat16(), *more).float())
 
 
 def test_an_adapter_acts_as_on_bitsandbytes_and_unmerges(model_folders, tmp_path, device):

@@ -160,6 +160,11 @@ FOR_LAYERS: tuple[Patch, ...] = (
         in_subclasses=True,
     ),
     Wrap("peft.utils.other:_set_trainable model module_names", "quaver.hf._peft:set_trainable"),
+    Wrap(
+        "peft.utils.other:prepare_model_for_kbit_training model",
+        "quaver.hf._peft:prepare_for_training",
+        everywhere=True,
+    ),
     Wrap("peft.utils.integrations:dequantize_module_weight", "quaver.hf._peft:weight_of"),
 )
 

@@ -25,7 +25,6 @@ _LAZY = {
 def install() -> None:
     """Serves BitsAndBytesConfig and Trainer's bitsandbytes optimizers by Quaver.
 
-    4-bit configs stay bitsandbytes' if that is installed on a machine with a GPU.
     It also lets from_pretrained load checkpoints in Quaver's own formats.
     Call it before loading a model, and before or after importing the libraries. It raises
     `UnsupportedError` if transformers or PEFT has moved something that it needs. A second call

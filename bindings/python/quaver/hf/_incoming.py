@@ -42,7 +42,7 @@ _CODES = (torch.int8, torch.uint8)
 
 
 class Options(NamedTuple):
-    """A QuaverConfig's, by its names."""
+    """A QuaverConfig's, by its names, and last a 16-bit bnb_4bit_compute_dtype."""
 
     threshold: float | None
     trainable: bool
@@ -53,18 +53,21 @@ class Options(NamedTuple):
     backward: Backward | None = None
     block_size: int = 0
     nested: bool = False
+    narrow_dtype: torch.dtype | None = None
 
     @classmethod
     def of(cls, config: Any) -> "Options":
         """From a QuaverConfig, or either library's BitsAndBytesConfig."""
         if config.quant_method == METHOD:
-            return cls(*(getattr(config, name) for name in cls._fields))
+            return cls(*(getattr(config, name) for name in cls._fields[:-1]))
         shared = config.llm_int8_enable_fp32_cpu_offload, list(config.llm_int8_skip_modules or ())
         if config.load_in_8bit:
             return cls(config.llm_int8_threshold, config.llm_int8_has_fp16_weight, *shared)
         choice_index("bnb_4bit_quant_type", config.bnb_4bit_quant_type, ("fp4", "nf4"))
-        nested = config.bnb_4bit_use_double_quant
-        return cls(None, False, *shared, config.bnb_4bit_quant_type, nested=nested)
+        options = cls(None, False, *shared, config.bnb_4bit_quant_type)
+        dtype = config.bnb_4bit_compute_dtype
+        narrow = dtype if dtype in (torch.float16, torch.bfloat16) else None
+        return options._replace(nested=config.bnb_4bit_use_double_quant, narrow_dtype=narrow)
 
 
 class IncomingLayers:
@@ -258,7 +261,7 @@ class IncomingLayers:
         )
         if source.bias is not None:
             source.bias.data = layer.bias.data  # a copy, so that no part of the layer maps a file
-        layer.weight = weight
+        layer.weight, layer._narrow_dtype = weight, options.narrow_dtype
         return layer
 
 

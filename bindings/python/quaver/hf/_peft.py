@@ -5,13 +5,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from quaver.errors import UnsupportedError
 from quaver.hf._float_layers import float_dtype, float_layer, without_flags
 from quaver.hf._peft_experts import experts_as_parameters
 from quaver.hf._peft_merging import as_float, innermost, int8_base
 from quaver.hf._saved_layers import int8_layers
+from quaver.hf._sizes import packed_weights
 from quaver.torch._conversion.choice import Reason, record_reason
 from quaver.torch._layers.weight_holder import WeightHolder
 
@@ -19,6 +20,20 @@ from quaver.torch._layers.weight_holder import WeightHolder
 METHODS = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "RANDLORA", "ROAD", "VERA")
 _METHODS_ON_FLOAT = ("TRAINABLE_TOKENS", "LN_TUNING")  # these train the layer's own weight
 _REFUSED_OPTIONS = ("velora_config", "kasa_config")
+
+
+def prepare_for_training(
+    original: Callable[..., Any], model: nn.Module, *arguments: Any, **keywords: Any
+) -> Any:
+    """PEFT casts each 16-bit parameter to float32. A 4-bit weight needs only to report that dtype:
+    decoding a stack of experts for it would take many gigabytes."""
+
+    def widened(part: Tensor) -> Tensor:
+        return part.float() if part.is_floating_point() else part
+
+    for weight in packed_weights(model):
+        weight.data = weight._moved(widened)
+    return original(model, *arguments, **keywords)
 
 
 def inject_adapter(

@@ -39,7 +39,7 @@ def loads_with_bitsandbytes(format: str, trainable: bool) -> bool:
 def bitsandbytes_arguments(layers: Mapping[str, Any], earlier: Any = None) -> dict[str, Any]:
     """For either library's BitsAndBytesConfig, all but the skip list.
 
-    Only bitsandbytes has a use for the 4-bit compute dtype. That of the `earlier` config stays.
+    The 4-bit compute dtype of the `earlier` config stays.
     """
     first = next(iter(layers.values()), None)
     if first is not None and is_packed(first.format):

@@ -52,6 +52,13 @@ def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     return tuple(each.to(dtype) if each.is_floating_point() else each for each in tensors)
 
 
+def narrowed(x: Tensor, dtype: torch.dtype | None) -> Tensor:
+    """float32 in a 16-bit `dtype`, which a GPU multiplies far faster. Autocast comes first."""
+    if dtype is None or x.dtype != torch.float32 or not x.is_cuda:
+        return x
+    return x if torch.is_autocast_enabled("cuda") else x.to(dtype)
+
+
 def needs_grad(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         if _in_func_transform():

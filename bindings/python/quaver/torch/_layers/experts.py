@@ -15,7 +15,7 @@ from quaver.torch._calls.library import op_when_compiling
 from quaver.torch._calls.tensor_ops import call_op
 from quaver.torch._layers.autograd_functions import Gradients, Options, _first_order, _kept
 from quaver.torch._layers.int8_linear import Int8Linear
-from quaver.torch._modes import autocast, is_recorded, needs_grad
+from quaver.torch._modes import autocast, is_recorded, narrowed, needs_grad
 from quaver.torch._weights.formats import Weight
 from quaver.torch._weights.schemas import LAST_SCHEMA, last_arguments, rejoined
 
@@ -61,8 +61,9 @@ class QuantizedExperts(nn.Module):
         `adapters` has LoRA's A [E * R, K] and B [E * N, R], times its scale, by the layer's name.
         """
         first, second = self._frozen_weight("gate_up_proj"), self._frozen_weight("down_proj")
-        options = self._modules["down_proj"].__dict__["_options"]
-        x, indices = autocast(hidden_states)[0], top_k_index.int()
+        down: Any = self._modules["down_proj"]
+        options = down._options
+        x, indices = narrowed(autocast(hidden_states)[0], down._narrow_dtype), top_k_index.int()
         y: Tensor
         if (
             adapters

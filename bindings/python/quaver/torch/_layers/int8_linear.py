@@ -12,7 +12,7 @@ from quaver.errors import ArgumentError, DTypeError, QuaverError, ShapeError
 from quaver.torch._layers import traceable
 from quaver.torch._layers.autograd_functions import linear
 from quaver.torch._layers.weight_holder import WeightHolder
-from quaver.torch._modes import autocast, is_recorded, needs_grad
+from quaver.torch._modes import autocast, is_recorded, narrowed, needs_grad
 from quaver.torch._shards import is_distributed
 from quaver.torch._weights.formats import coding_options, format_info, layer_options
 from quaver.torch._weights.tensor import QuantizedWeight
@@ -86,6 +86,7 @@ class Int8Linear(WeightHolder, nn.Linear):
     backward = _Option[Backward]()
     activation = _Option[Activation | None]()
     _fuses_activation = True
+    _narrow_dtype: torch.dtype | None = None  # a config's 16-bit bnb_4bit_compute_dtype
 
     def __init__(
         self,
@@ -165,6 +166,11 @@ class Int8Linear(WeightHolder, nn.Linear):
 
     def forward(self, input: Tensor) -> Any:
         """[..., in_features] to [..., out_features], in the input's dtype or autocast's."""
+        if self._narrow_dtype is not None:
+            x = narrowed(input, self._narrow_dtype)
+            if x.dtype != input.dtype:
+                y = Int8Linear.forward(self, x)
+                return (y[0].float(), input) if self.return_residual else y.float()
         weight, bias = self._operands()
         options = self._options
         if _is_compiling() or is_recorded():
