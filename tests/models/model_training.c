@@ -140,30 +140,38 @@ TEST_ON(ON_EACH_BACK_END, memory_follows_the_chunk_and_falls_with_recomputing) {
     CHECK(peaks[1] < peaks[0] + peaks[0] / 10 && peaks[2] < peaks[0] - peaks[0] / 10);
 }
 
+/* Trains a new model, and gives the share of its gain in loss that a merge keeps. */
+static double kept_by_a_merge(const char *format) {
+    qv_model *model = load_folder(&draw_model(tiny_llama, QV_F32)->folder, format);
+    const qv_id_lists batch = random_batch((const int32_t[]){24, 0});
+    const array *before = logits_of(model, batch.ids, 24);
+    const double start = loss_of(model, batch);
+    MUST(qv_model_add_adapter(context, model, NULL));
+    const array *after = logits_of(model, batch.ids, 24);
+    /* Without an adapter, a GPU sums an f32 gate's product for half the rows at a time. */
+    if (target.cuda && !strcmp(format, "float"))
+        expect_close("a new adapter's logits", after, to_matrix(before));
+    else
+        expect_same("a new adapter's logits", after, before);
+    train(model, batch, 8, 1e-3);
+    const double gain = start - loss_of(model, batch);
+    EXPECT(gain > 1, "it gained %g", gain);
+    RUN(qv_model_merge_adapter(context, model));
+    CHECK(!qv_model_parameter(model, 0, NULL) && !qv_model_adapter_config(model));
+    return (start - loss_of(model, batch)) / gain;
+}
+
 TEST_ON(ON_EACH_BACK_END, training_lowers_the_loss_and_a_merge_keeps_the_gain_in_every_format) {
     for (int format = -1; format < 0 || qv_format_describe((qv_format)format); format++) {
         const char *name = format < 0 ? "float" : qv_format_describe((qv_format)format)->name;
         CASE("%s", name) {
-            qv_model *model = load_folder(&draw_model(tiny_llama, QV_F32)->folder, name);
-            const qv_id_lists batch = random_batch((const int32_t[]){24, 0});
-            const array *before = logits_of(model, batch.ids, 24);
-            const double start = loss_of(model, batch);
-            MUST(qv_model_add_adapter(context, model, NULL));
-            const array *after = logits_of(model, batch.ids, 24);
-            /* Without an adapter, a GPU sums an f32 gate's product for half the rows at a time. */
-            if (target.cuda && format < 0)
-                expect_close("a new adapter's logits", after, to_matrix(before));
-            else
-                expect_same("a new adapter's logits", after, before);
-            train(model, batch, 8, 1e-3);
-            const double gain = start - loss_of(model, batch);
-            RUN(qv_model_merge_adapter(context, model));
-            CHECK(!qv_model_parameter(model, 0, NULL) && !qv_model_adapter_config(model));
-            const double kept = (start - loss_of(model, batch)) / gain;
-            /* On so few weights, the noise of 4-bit steps costs 6% of the gain, give or take 5. */
+            /* On so few weights, what the noise of 4-bit steps costs varies much between models. */
+            const int models = format >= QV_FORMAT_NF4 ? 8 : 1;
             const double least = format >= QV_FORMAT_NF4 ? 0.85 : 0.95;
-            EXPECT(gain > 1 && kept > least && kept < 1.05, "it gained %g, and kept %g of that",
-                   gain, kept);
+            double kept = 0;
+            for (int i = 0; i < models; i++)
+                CASE("model %d", i) kept += kept_by_a_merge(name) / models;
+            EXPECT(kept > least && kept < 1.05, "it kept %g of the gain", kept);
         }
     }
 }
