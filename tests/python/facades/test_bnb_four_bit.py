@@ -40,7 +40,11 @@ def layer_of(library, linear, **options):
 def test_codes_and_state_go_both_ways(peer, dtype, quant_type, nested, shape, blocksize):
     values, options = torch.randn(shape, dtype=dtype), (None, None, blocksize, nested, quant_type)
     pairs = [each.quantize_4bit(values, *options) for each in (F, peer.functional)]
-    assert (pairs[0][0] != pairs[1][0]).float().mean() < 0.005  # but for ties
+    table = F.get_4bit_type(
+        quant_type
+    )  # FP4 has two zeros, and bitsandbytes' devices differ in them
+    ours, theirs = (table[torch.cat([codes >> 4, codes & 15], 1).long()] for codes, _ in pairs)
+    assert (ours != theirs).any(1).float().mean() < 0.005  # but for ties
     for codes, state in pairs:
         ours, theirs = (
             each.dequantize_4bit(codes, each.QuantState.from_dict(state.as_dict(True), here()))
