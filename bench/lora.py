@@ -34,13 +34,13 @@ def add_adapters(model: Any, rank: int, spread: float = 0) -> Any:
     return model
 
 
-def quantized(model: Any, format: quaver.Format = "int8_rotated") -> Any:
+def quantized(model: Any, format: quaver.Format = "int8_rotated", nested: bool = False) -> Any:
     """`int8_rotated` includes the head. In 4 bits it stays float, as under bitsandbytes."""
-    return qt.quantize_(model, format=format, include_head=format == "int8_rotated")
+    return qt.quantize_(model, format=format, nested=nested, include_head=format == "int8_rotated")
 
 
-def fused(model: Any, format: quaver.Format = "int8_rotated") -> Any:
-    quaver.hf.fuse_(quantized(model, format))
+def fused(model: Any, format: quaver.Format = "int8_rotated", nested: bool = False) -> Any:
+    quaver.hf.fuse_(quantized(model, format, nested))
     check_fused(model)
     return model
 

@@ -29,15 +29,19 @@ def _compiled(model: Any) -> Any:
     return model
 
 
-def _in_bitsandbytes_nf4(model: Any) -> Any:
-    """As transformers loads it, without nested scales."""
+def _in_bitsandbytes_nf4(nested: bool, model: Any) -> Any:
+    """As transformers loads it."""
     nn = peers.bitsandbytes().nn
     for name, layer in list(model.model.named_modules()):
         if type(layer) is torch.nn.Linear:
             sizes = layer.in_features, layer.out_features
-            packed = nn.Linear4bit(*sizes, False, torch.bfloat16, False, "nf4", device="meta")
+            packed = nn.Linear4bit(*sizes, False, torch.bfloat16, nested, "nf4", device="meta")
             packed.weight = nn.Params4bit(
-                layer.weight.data, False, compress_statistics=False, quant_type="nf4", module=packed
+                layer.weight.data,
+                False,
+                compress_statistics=nested,
+                quant_type="nf4",
+                module=packed,
             )
             model.model.set_submodule(name, packed.to(layer.weight.device))  # the move quantizes
     model.is_loaded_in_4bit = True  # by which PEFT chooses its layer
@@ -94,10 +98,10 @@ def _step(settings: Settings) -> Iterator[Row]:
     yield from lineup.absences()
 
 
-def _nf4_step(settings: Settings) -> Iterator[Row]:
+def _nf4_step(settings: Settings, nested: bool) -> Iterator[Row]:
     steps, lineup, peer = _Steps(settings), peers.Lineup(settings), peers.BITSANDBYTES
-    trainers = {OURS: steps.enter(OURS, partial(lora.fused, format="nf4"))}
-    lineup.add(trainers, peer, partial(steps.enter, peer, _in_bitsandbytes_nf4))
+    trainers = {OURS: steps.enter(OURS, partial(lora.fused, format="nf4", nested=nested))}
+    lineup.add(trainers, peer, partial(steps.enter, peer, partial(_in_bitsandbytes_nf4, nested)))
     if peer in trainers:
         yield from steps.compare(trainers, peer)
     yield from lineup.absences()
@@ -121,5 +125,6 @@ def _generate(settings: Settings) -> Iterator[Row]:
 def cases(settings: Settings) -> Iterator[Case]:
     """Eight layers and the head with rank-16 adapters at 4x512 tokens; and all 32 layers."""
     yield Case("step", partial(_step, settings))
-    yield Case("nf4-step", partial(_nf4_step, settings))
+    yield Case("nf4-step", partial(_nf4_step, settings, False))
+    yield Case("nested-nf4-step", partial(_nf4_step, settings, True))
     yield Case("generate", partial(_generate, settings))

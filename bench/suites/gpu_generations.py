@@ -82,9 +82,9 @@ def _attention(settings: Settings, dtype: torch.dtype) -> Iterator[Row]:
     )
 
     def attend(*inputs: torch.Tensor) -> torch.Tensor:
-        by_head = (each.transpose(0, 1)[None] for each in inputs)
+        q, k, v = (each.transpose(0, 1)[None] for each in inputs)
         y = torch.nn.functional.scaled_dot_product_attention(
-            *by_head, is_causal=True, enable_gqa=True
+            q, k, v, is_causal=True, enable_gqa=True
         )
         return y[0].transpose(0, 1)
 
