@@ -133,6 +133,18 @@ def test_a_layers_life():
     assert torch.equal(layer(x), y)
 
 
+@pytest.mark.parametrize("kind", ["LinearNF4", "EmbeddingNF4"])
+@pytest.mark.parametrize("first_use", ["call", "quant_state"])
+def test_a_weight_rebuilt_without_its_state_gets_it_back(kind, first_use):
+    layer = getattr(bnb.nn, kind)(96, 40).to(here())
+    x = torch.randn(5, 96) if kind == "LinearNF4" else torch.arange(5)
+    y, state = layer(x), layer.weight.quant_state
+    layer.weight = weight = bnb.nn.Params4bit(layer.weight.data, bnb_quantized=True)
+    assert torch.equal(layer(x), y) if first_use == "call" else layer.quant_state == state
+    assert weight.quant_state == state and weight.quant_type == "nf4"
+    assert torch.equal(F.dequantize_4bit(weight, weight.quant_state), layer.dequantize())
+
+
 def test_a_move_quantizes_and_takes_the_state_along(default_device):
     layer, x = bnb.nn.LinearNF4(96, 40, device="cpu"), torch.randn(5, 96)
     y = layer.to(default_device)(x)

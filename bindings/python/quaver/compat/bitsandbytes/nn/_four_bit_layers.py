@@ -30,6 +30,7 @@ class _FourBitLayer(WeightHolder):
     @property
     def quant_state(self) -> Any:
         """The weight's, or None before it is quantized."""
+        self._pair_scales()
         if hasattr(self.weight, "quant_state"):
             return self.weight.quant_state
         return None if self.trainable else state_of(self._operands()[0])
@@ -54,6 +55,8 @@ class _FourBitLayer(WeightHolder):
         elif weight.quant_state is not None:
             form, _, *rest = weight_of(weight, weight.quant_state)
         else:  # it was rebuilt without its state, which the layer has kept
+            if self._packed_rest:
+                weight._take_state(state_of((self._packed_form, weight, *self._packed_rest)))
             return
         vars(self).update(format=form[0], _packed_form=form, _packed_rest=tuple(rest))
 
