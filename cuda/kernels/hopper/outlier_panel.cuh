@@ -24,8 +24,8 @@ class OutlierPanel {
     DEVICE void gather(const qv_scaled_product &product, const Schedule &schedule, Tile tile,
                        int thread, uint32_t &parity) {
         const int k = int(product.k), slot = thread % SLOTS, line = thread / SLOTS;
-        const int last_row = int(product.m) - 1 - tile.top,
-                  last_feature = int(product.n) - 1 - tile.left;
+        const int last_row = int(product.m) - 1 - tile.top;
+        int last_feature = int(product.n) - 1 - tile.left;
         const T *x = static_cast<const T *>(product.outliers.x) + int64_t(tile.top) * k;
         const int8_t *weight = product.b.codes + int64_t(tile.left) * k;
         const auto row_of = [&](int pass) { return min(pass * LINES + line, last_row); };
@@ -42,6 +42,9 @@ class OutlierPanel {
         Pack<T, PACK> values[X_PASSES];
         Pack<uint32_t, 2> codes[WEIGHT_PASSES];
         const auto load = [&] {
+            // The widest tile has no registers to keep the features' offsets in: this makes the
+            // compiler work them out each time.
+            if constexpr (TILE_N > 128) asm volatile("" : "+r"(last_feature));
             const bool listed = first + slot < end;
             const int column = listed ? list[first + slot] * PACK : 0;
 #pragma unroll

@@ -29,12 +29,14 @@ struct WarpSums {
     float2 of_warp[MOST_ROW_THREADS / WARP];
 };
 
-constexpr int THREAD_ROUND_BYTES = 64;
+// Values that are loaded one by one take a register each.
+template <bool WHOLE>
+constexpr int THREAD_ROUND_BYTES = WHOLE ? 64 : 32;
 
 // A block's row. It goes in rounds, in each of which a thread has DEPTH packs in flight.
 template <class T, bool WHOLE>
 struct LogitRow {
-    static constexpr int DEPTH = THREAD_ROUND_BYTES / sizeof(T) / PACK;
+    static constexpr int DEPTH = THREAD_ROUND_BYTES<WHOLE> / sizeof(T) / PACK;
     using Packs = Pack<T, PACK>[DEPTH];
     const T *logits;
     int64_t classes;
@@ -186,13 +188,14 @@ cudaError_t launch_rows(const qv_gpu *gpu, const qv_cross_entropy_args &args,
     constexpr int CLASSES_A_THREAD = 8 * PACK;
     const int threads =
         int(min64(round_up(args.classes / CLASSES_A_THREAD + 1, WARP), MOST_ROW_THREADS));
-    const int64_t round_bytes = threads * THREAD_ROUND_BYTES;
+    const bool whole = packs_are_whole(args.classes, args.logits, args.grad_logits);
+    const int64_t round_bytes =
+        threads * (whole ? THREAD_ROUND_BYTES<true> : THREAD_ROUND_BYTES<false>);
     const int64_t wanted_bytes = args.grad_logits ? args.classes * dtype_bytes(args.dtype) : 0;
     const int kept_rounds = int(min64(ceil_div(wanted_bytes, round_bytes),
                                       (gpu->max_shared_bytes - sizeof(WarpSums)) / round_bytes));
     const Launch shape{strided_grid(args.rows), threads,
                        sizeof(WarpSums) + kept_rounds * round_bytes, true};
-    const bool whole = packs_are_whole(args.classes, args.logits, args.grad_logits);
     return with_float_type(args.dtype, [&](auto type) {
         using T = decltype(type);
         return launch(gpu, shape, whole ? score_rows<T, true> : score_rows<T, false>, args, counted,

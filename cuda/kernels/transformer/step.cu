@@ -207,9 +207,16 @@ DEVICE Result join_warps(const float (&of_warp)[WARPS][HEADS][Result::FLOATS], i
     return joined;
 }
 
+// Turing's shared memory holds only one of the larger blocks, so one may have all the registers.
+#if __CUDA_ARCH__ >= 800
+constexpr int BLOCKS_AN_SM = 2;
+#else
+constexpr int BLOCKS_AN_SM = 1;
+#endif
+
 // The grid's x is the item within a sequence, its y the split, and its z strides over sequences.
 template <class Warp>
-__global__ void __launch_bounds__(THREADS, 2)
+__global__ void __launch_bounds__(THREADS, BLOCKS_AN_SM)
     attend_parts(const __grid_constant__ qv_step_job job) {
     using Result = typename Warp::Result;
     __shared__ __align__(16) float of_warp[WARPS][Warp::HEADS][Result::FLOATS];
