@@ -158,7 +158,8 @@ class _Growing(CacheLayer):
     def open(self) -> Rows:
         layer, held = self._layer, self._held
         self._initialize()
-        shown_values, rows, whole, end = vars(layer.keys).pop(_ROOM, None) or 4 * (None,)
+        room: tuple[Any, ...] = vars(layer.keys).pop(_ROOM, None) or 4 * (None,)
+        shown_values, rows, whole, end = room
         if (
             shown_values is not layer.values
             or end is None
