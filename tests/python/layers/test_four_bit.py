@@ -27,7 +27,8 @@ pytestmark = pytest.mark.usefixtures("default_device")
 
 
 def inputs():
-    return torch.linspace(-1, 1, 5 * 87).view(5, 87)
+    # Once transformers has loaded a model, linspace may ignore the default device.
+    return torch.linspace(-1, 1, 5 * 87).view(5, 87).to(torch.get_default_device())
 
 
 @pytest.fixture(params=CODINGS)
