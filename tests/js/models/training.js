@@ -127,6 +127,7 @@ export const cases = {
       const answer = (from) => from.generate(question, { maxNewTokens: 6 });
       const [before, logits] = [await answer(model), await model.logits(question)];
       const optimizer = await startTraining(model);
+      optimizer.options.lr = 0.003; // at 0.01, Adam often throws a learned lesson off again
       same(await answer(model), before); // which fills the cache that the steps make wrong
       const losses = await train(model, optimizer, 40, lesson);
       ok(losses.at(-1) < losses[0] / 10, String(losses));
