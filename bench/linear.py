@@ -6,6 +6,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -26,6 +27,11 @@ def standard_input(rows: int, like: torch.Tensor, outliers: int = 8) -> torch.Te
     x = torch.randn(rows, columns, device=like.device).clamp_(-5, 5)
     x[:, torch.randperm(columns, device=like.device)[:outliers]] *= 20
     return x.to(like.dtype)
+
+
+def sharing_weights(model: Any) -> Any:
+    """A copy to quantize, which only reads the float weights."""
+    return copy.deepcopy(model, {id(each): each for each in model.parameters()})
 
 
 def _as_module(weight: torch.Tensor) -> torch.nn.Linear:

@@ -72,11 +72,11 @@ def bitsandbytes_linear(weight: torch.Tensor, bias: torch.Tensor | None = None) 
     return module.eval()
 
 
-def bitsandbytes_nf4_linear(weight: torch.Tensor) -> torch.nn.Module:
-    """Linear4bit in NF4 with nested scales, computing in the weight's dtype."""
+def bitsandbytes_nf4_linear(weight: torch.Tensor, nested: bool = True) -> torch.nn.Module:
+    """Linear4bit in NF4, computing in the weight's dtype."""
     nn = bitsandbytes().nn
     layer = nn.Linear4bit(*weight.shape[::-1], False, weight.dtype, device="meta")
-    layer.weight = nn.Params4bit(weight.detach(), compress_statistics=True, quant_type="nf4")
+    layer.weight = nn.Params4bit(weight.detach(), compress_statistics=nested, quant_type="nf4")
     module: torch.nn.Module = layer.to(weight.device)  # the move quantizes
     return module
 

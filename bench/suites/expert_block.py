@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 
 import quaver.torch as qt
 from bench.case import Row, Settings, fastest, speedup
+from bench.linear import sharing_weights
 from bench.timing import Contender, relative_error, time_in_turns
 from quaver import Format
 
@@ -41,10 +41,6 @@ def _block(settings: Settings, dtype: torch.dtype) -> Any:
     return block
 
 
-def _sharing_weights(block: Any) -> Any:
-    return copy.deepcopy(block, {id(each): each for each in block.parameters()})
-
-
 def _contender(block: Any, inputs: torch.Tensor, reference: torch.Tensor) -> Contender:
     cycle = itertools.cycle(inputs)
     return Contender(lambda: block(next(cycle)), relative_error(block(inputs[0]), reference))
@@ -58,9 +54,9 @@ def rows(
     kind = "f32" if dtype == torch.float32 else "bf16"
     peers = {f"{kind} grouped_mm": block}
     if settings.device.type == "cpu":  # on a GPU, it waits for each expert
-        peers[f"{kind} eager"] = eager = _sharing_weights(block)
+        peers[f"{kind} eager"] = eager = sharing_weights(block)
         eager.experts.config._experts_implementation = "eager"
-    ours = {name: qt.quantize_(_sharing_weights(block), format=name) for name in ERROR_LIMITS}
+    ours = {name: qt.quantize_(sharing_weights(block), format=name) for name in ERROR_LIMITS}
     for tokens in token_counts:
         shape = INPUTS, 1, settings.size(tokens), block.experts.hidden_dim
         inputs = torch.randn(shape, dtype=dtype, device=settings.device)

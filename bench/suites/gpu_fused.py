@@ -12,6 +12,7 @@ import torch
 import quaver.hf
 from bench import lora, peers
 from bench.case import OURS, Case, Result, Row, Settings, cost, speedup
+from bench.linear import sharing_weights
 from bench.suites.cpu_fine_tune import RATE, generating
 from bench.suites.gpu_model import NEW_TOKENS, PROMPT, SIZES, Size, random_llama
 from bench.timing import Contender, relative_error, time_in_turns
@@ -31,19 +32,9 @@ def _compiled(model: Any) -> Any:
 
 def _in_bitsandbytes_nf4(nested: bool, model: Any) -> Any:
     """As transformers loads it."""
-    nn = peers.bitsandbytes().nn
     for name, layer in list(model.model.named_modules()):
         if type(layer) is torch.nn.Linear:
-            sizes = layer.in_features, layer.out_features
-            packed = nn.Linear4bit(*sizes, False, torch.bfloat16, nested, "nf4", device="meta")
-            packed.weight = nn.Params4bit(
-                layer.weight.data,
-                False,
-                compress_statistics=nested,
-                quant_type="nf4",
-                module=packed,
-            )
-            model.model.set_submodule(name, packed.to(layer.weight.device))  # the move quantizes
+            model.model.set_submodule(name, peers.bitsandbytes_nf4_linear(layer.weight, nested))
     model.is_loaded_in_4bit = True  # by which PEFT chooses its layer
     return model
 
@@ -110,10 +101,9 @@ def _nf4_step(settings: Settings, nested: bool) -> Iterator[Row]:
 @torch.no_grad()
 def _generate(settings: Settings) -> Iterator[Row]:
     floating = random_llama(settings, SIZES["8B"])
-    shared = {id(each): each for each in floating.parameters()}  # which quantizing only reads
     ids = torch.randint(floating.config.vocab_size, (1, PROMPT), device=settings.device)
     wanted, count = floating(ids).logits, 2 if settings.smoke else NEW_TOKENS
-    ours = lora.quantized(copy.deepcopy(floating, shared))
+    ours = lora.quantized(sharing_weights(floating))
     unfused_error = relative_error(ours(ids).logits, wanted)
     models = {OURS: quaver.hf.fuse_(ours), "bf16": floating}
     contenders = {name: generating(model, ids, count, wanted) for name, model in models.items()}
