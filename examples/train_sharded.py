@@ -109,6 +109,7 @@ def main() -> None:
             print(f"step {step}: loss {loss.item():.4f}", flush=True)
     if folder and arguments.steps > first:
         save(snapshot(model, optimizer, arguments.steps), checkpoint_id=folder)
+    dist.barrier()  # a collective that is still being cleaned up can abort the exit
     dist.destroy_process_group()
 
 
